@@ -1,0 +1,77 @@
+//! The text of a configuration, and errors that point into it.
+
+use std::fmt::Display;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Error, Result, anyhow};
+use serde::de::DeserializeOwned;
+use toml::de::DeTable;
+
+pub(super) struct Source {
+    name: String,
+    text: String,
+    /// Where relative paths start.
+    folder: PathBuf,
+}
+
+impl Source {
+    pub(super) fn read(path: &Path) -> Result<Self> {
+        let folder = std::path::absolute(path)?.parent().map(Path::to_owned).unwrap_or_default();
+        Ok(Self { name: path.display().to_string(), text: read_text(path)?, folder })
+    }
+
+    /// Stands in for a file when there is none.
+    pub(super) fn empty() -> Self {
+        Self {
+            name: "the default configuration".into(),
+            text: String::new(),
+            folder: PathBuf::new(),
+        }
+    }
+
+    pub(super) fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        let syntax =
+            |error: toml::de::Error| anyhow!("{}: {}", self.place(error.span()), error.message());
+        let document = toml::Deserializer::parse(&self.text).map_err(syntax)?;
+        serde_path_to_error::deserialize(document).map_err(|error| {
+            anyhow!(
+                "{}: {}: {}",
+                self.place(error.inner().span()),
+                error.path(),
+                error.inner().message()
+            )
+        })
+    }
+
+    /// An error about `key`, at its line or else that of the nearest table around it.
+    pub(super) fn error(&self, key: &[&str], problem: impl Display) -> Error {
+        let document = DeTable::parse(&self.text).ok();
+        let (mut table, mut span) = (document.as_ref().map(|document| document.get_ref()), None);
+        for name in key {
+            let Some((name, value)) = table.and_then(|table| table.get_key_value(*name)) else {
+                break;
+            };
+            (table, span) = (value.get_ref().as_table(), Some(name.span()));
+        }
+        anyhow!("{}: {}: {problem:#}", self.place(span), key.join("."))
+    }
+
+    pub(super) fn resolve(&self, path: &Path) -> PathBuf {
+        self.folder.join(path)
+    }
+
+    fn place(&self, span: Option<Range<usize>>) -> String {
+        match span.and_then(|span| self.text.get(..span.start)) {
+            Some(before) => format!("{}:{}", self.name, before.matches('\n').count() + 1),
+            None => self.name.clone(),
+        }
+    }
+}
+
+/// Reads a UTF-8 file, without the byte order mark that some editors add.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let text =
+        std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}

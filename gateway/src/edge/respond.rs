@@ -1,0 +1,114 @@
+//! Whole responses, and errors as RFC 9457 problems.
+
+use acpgate_runtime::{Error, Reason};
+use bytes::Bytes;
+use http::{HeaderName, Method, StatusCode, header};
+use pingora::http::ResponseHeader;
+use pingora::protocols::http::{HttpTask, ServerSession};
+use serde_json::json;
+
+pub(super) struct Response {
+    status: StatusCode,
+    headers: Vec<(HeaderName, String)>,
+    body: Bytes,
+}
+
+impl Response {
+    pub(super) fn empty(status: StatusCode) -> Self {
+        Self { status, headers: Vec::new(), body: Bytes::new() }
+    }
+
+    pub(super) fn text(body: impl Into<Bytes>) -> Self {
+        Self::empty(StatusCode::OK).body("text/plain; charset=utf-8", body)
+    }
+
+    pub(super) fn body(self, content_type: &str, body: impl Into<Bytes>) -> Self {
+        Self { body: body.into(), ..self }
+            .header(header::CONTENT_TYPE, content_type)
+            .header(header::X_CONTENT_TYPE_OPTIONS, "nosniff")
+    }
+
+    pub(super) fn header(mut self, name: HeaderName, value: impl ToString) -> Self {
+        self.headers.push((name, value.to_string()));
+        self
+    }
+
+    /// The head alone, for a response whose body is a stream.
+    pub(super) fn head(&self) -> pingora::Result<Box<ResponseHeader>> {
+        let mut head = ResponseHeader::build(self.status, Some(self.headers.len() + 3))?;
+        self.headers.iter().try_for_each(|(name, value)| head.insert_header(name, value))?;
+        Ok(head.into())
+    }
+
+    pub(super) async fn send(self, http: &mut ServerSession) -> pingora::Result<()> {
+        let mut head = self.head()?;
+        head.set_content_length(self.body.len())?;
+        let has_body = !self.body.is_empty() && http.req_header().method != Method::HEAD;
+        let mut parts = vec![HttpTask::Header(head, !has_body)];
+        parts.extend(has_body.then_some(HttpTask::Body(Some(self.body), true)));
+        http.response_duplex_vec(parts).await.map(drop)
+    }
+}
+
+/// An error, with the status to report it under.
+pub(super) struct Refusal {
+    status: StatusCode,
+    error: Error,
+}
+
+impl Refusal {
+    pub(super) fn new(status: StatusCode, error: Error) -> Self {
+        Self { status, error }
+    }
+
+    pub(super) fn into_response(self) -> Response {
+        let Self { status, error } = self;
+        if status.is_server_error() {
+            tracing::warn!(status = status.as_u16(), reason = ?error.reason, %error, "refused a request");
+        } else {
+            tracing::debug!(status = status.as_u16(), reason = ?error.reason, %error, "refused a request");
+        }
+        let problem = json!({
+            "type": "about:blank",
+            "title": status.canonical_reason(),
+            "status": status.as_u16(),
+            "detail": error.message,
+            "reason": error.reason,
+        });
+        let response =
+            Response::empty(status).body("application/problem+json", problem.to_string());
+        match (status, error.retry_after) {
+            (StatusCode::UNAUTHORIZED, _) => response.header(header::WWW_AUTHENTICATE, "Bearer"),
+            (StatusCode::METHOD_NOT_ALLOWED, _) => {
+                response.header(header::ALLOW, "GET, POST, DELETE")
+            }
+            (_, Some(wait)) => response.header(header::RETRY_AFTER, wait.as_secs_f64().ceil()),
+            _ => response,
+        }
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::new(status_of(error.reason), error)
+    }
+}
+
+pub(crate) fn status_of(reason: Reason) -> StatusCode {
+    match reason {
+        Reason::ParseError | Reason::InvalidRequest | Reason::InvalidParams => {
+            StatusCode::BAD_REQUEST
+        }
+        Reason::Unauthorized => StatusCode::UNAUTHORIZED,
+        Reason::Forbidden => StatusCode::FORBIDDEN,
+        Reason::NotFound
+        | Reason::AgentNotFound
+        | Reason::ConnectionNotFound
+        | Reason::SessionNotFound => StatusCode::NOT_FOUND,
+        Reason::MessageTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+        Reason::QuotaExceeded => StatusCode::TOO_MANY_REQUESTS,
+        Reason::AtCapacity | Reason::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
+        Reason::ModelUnreachable => StatusCode::BAD_GATEWAY,
+        _ => StatusCode::INTERNAL_SERVER_ERROR,
+    }
+}

@@ -1,0 +1,200 @@
+//! Looks through a model request for what would get round the sandbox. It builds no tree, skips all
+//! that no rule names, and sees every copy of a repeated key.
+
+use std::borrow::Cow;
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::fmt;
+
+use acpgate_runtime::{Error, Reason};
+use serde::Deserialize;
+use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Rule {
+    what: String,
+    at: Vec<String>,
+    #[serde(default)]
+    except: Vec<String>,
+}
+
+/// The rules, as a tree of the places that they name.
+#[derive(Default)]
+pub(super) struct Rules {
+    here: Option<Rule>,
+    below: HashMap<String, Rules>,
+}
+
+impl Rules {
+    pub(super) fn new(rules: Vec<Rule>) -> Self {
+        let mut root = Self::default();
+        for rule in &rules {
+            for place in &rule.at {
+                let node = place
+                    .split('/')
+                    .fold(&mut root, |node, step| node.below.entry(step.into()).or_default());
+                node.here = Some(rule.clone());
+            }
+        }
+        root
+    }
+
+    pub(super) fn check(&self, body: &[u8]) -> Result<(), Error> {
+        let broken = Cell::new(None);
+        let mut json = serde_json::Deserializer::from_slice(body);
+        let walked =
+            Walk { rules: self, broken: &broken }.deserialize(&mut json).and_then(|()| json.end());
+        walked.map_err(|_| match broken.get() {
+            Some(rule) => Reason::Forbidden.because(format!("the gateway refuses {}", rule.what)),
+            None => Reason::InvalidRequest.because("the body must be uncompressed JSON"),
+        })
+    }
+}
+
+/// Whether `text` is `pattern`, in which a last `*` is any ending.
+pub(super) fn matches(pattern: &str, text: &str) -> bool {
+    pattern.strip_suffix('*').map_or(pattern == text, |start| text.starts_with(start))
+}
+
+#[derive(Clone, Copy)]
+struct Walk<'a> {
+    rules: &'a Rules,
+    broken: &'a Cell<Option<&'a Rule>>,
+}
+
+impl Walk<'_> {
+    /// Meets a value, which is `text` if it is a string.
+    fn meet<E: de::Error>(self, text: Option<&str>) -> Result<(), E> {
+        let is_excepted = |rule: &Rule| {
+            text.is_some_and(|text| rule.except.iter().any(|name| matches(name, text)))
+        };
+        match self.rules.here.as_ref().filter(|rule| !is_excepted(rule)) {
+            None => Ok(()),
+            broken => {
+                self.broken.set(broken);
+                Err(E::custom("refused"))
+            }
+        }
+    }
+
+    fn step(self, step: &str) -> Option<Self> {
+        self.rules.below.get(step).map(|rules| Self { rules, ..self })
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Walk<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<(), D::Error> {
+        from.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Walk<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("JSON")
+    }
+
+    fn visit_unit<E>(self) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_bool<E: de::Error>(self, _: bool) -> Result<(), E> {
+        self.meet(None)
+    }
+
+    fn visit_i64<E: de::Error>(self, _: i64) -> Result<(), E> {
+        self.meet(None)
+    }
+
+    fn visit_u64<E: de::Error>(self, _: u64) -> Result<(), E> {
+        self.meet(None)
+    }
+
+    fn visit_f64<E: de::Error>(self, _: f64) -> Result<(), E> {
+        self.meet(None)
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
+        self.meet(Some(text))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        self.meet(None)?;
+        match self.step("*") {
+            Some(walk) => while items.next_element_seed(walk)?.is_some() {},
+            None => drop(IgnoredAny.visit_seq(items)?),
+        }
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<(), A::Error> {
+        #[derive(Deserialize)]
+        struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
+
+        self.meet(None)?;
+        while let Some(Key(key)) = fields.next_key()? {
+            match self.step(&key) {
+                Some(walk) => fields.next_value_seed(walk)?,
+                None => drop(fields.next_value::<IgnoredAny>()?),
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::egress::Api;
+
+    fn check(body: &str) -> Option<Reason> {
+        let api: Api = toml::from_str(include_str!("../../apis/anthropic.toml")).unwrap();
+        Rules::new(api.refuse).check(body.as_bytes()).err().map(|error| error.reason)
+    }
+
+    fn with_block(block: &str) -> String {
+        format!(r#"{{"messages":[{{"content":"hi"}},{{"content":[{{"type":"text"}},{block}]}}]}}"#)
+    }
+
+    #[test]
+    fn ordinary_requests_pass() {
+        for body in [
+            r#"{"tools":[{"name":"web_search","input_schema":{"type":"object"}},{"type":"custom"},{"type":"bash_20250124"}]}"#,
+            r#"{"container":null,"mcp_servers":[],"system":"container"}"#,
+            &with_block(r#"{"type":"image","source":{"type":"base64","data":""}}"#),
+            &with_block(r#"{"type":"tool_use","input":{"source":{"type":"url"},"file_id":"f"}}"#),
+        ] {
+            assert_eq!(check(body), None, "{body}");
+        }
+    }
+
+    #[test]
+    fn network_tools_and_stored_objects_are_refused_however_they_are_written() {
+        for body in [
+            r#"{"tools":[{"type":"custom"},{"type":"web_search_20250305"}]}"#,
+            r#"{"tools":[{"type":"web_fetch_20250910","type":"custom"}]}"#,
+            r#"{"tools":[],"t\u006fols":[{"type":"code_execution_20250825"}]}"#,
+            r#"{"tools":[{"type":["custom"]}]}"#,
+            r#"{"mcp_servers":[{"url":"https://example.com"}]}"#,
+            r#"{"container":"container_1"}"#,
+            &with_block(r#"{"type":"container_upload","file_id":"file_1"}"#),
+            &with_block(r#"{"type":"document","source":{"type":"file","file_id":"file_1"}}"#),
+            &with_block(
+                r#"{"type":"tool_result","content":[{"type":"image","source":{"type":"url"}}]}"#,
+            ),
+        ] {
+            assert_eq!(check(body), Some(Reason::Forbidden), "{body}");
+        }
+    }
+
+    #[test]
+    fn a_body_that_cannot_be_read_is_refused() {
+        for body in ["", "\u{1f}\u{8b}", r#"{"a":1} {"container":"c"}"#] {
+            assert_eq!(check(body), Some(Reason::InvalidRequest), "{body}");
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! The `acpgate` command.
+
+mod auth;
+mod config;
+mod data_dir;
+mod demo;
+mod edge;
+mod egress;
+mod serve;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::builder::NonEmptyStringValueParser;
+use clap::{Parser, Subcommand};
+
+use auth::{Scope, Tokens};
+use config::Config;
+use data_dir::DataDir;
+
+/// Puts ACP coding agents behind one HTTPS endpoint.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the gateway
+    Serve {
+        /// The configuration [default: loopback, with the demo agent and each preset whose key is set]
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+    },
+    /// Print a token, signed with this installation's key
+    Token {
+        /// The organisation that the token speaks for
+        #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+        tenant: String,
+        /// The person or program within it
+        #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+        subject: String,
+        /// What the token allows; may be repeated
+        #[arg(long, default_value = "sessions")]
+        scope: Vec<Scope>,
+        /// How long the token is good for
+        #[arg(long, default_value = "1h", value_parser = humantime::parse_duration)]
+        ttl: Duration,
+        /// The gateway's configuration, if it has one
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+    },
+    /// Validate a configuration, with the secrets and files that it names
+    Check {
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+    },
+    /// The built-in agent, which the gateway runs in a sandbox
+    #[command(hide = true)]
+    DemoAgent,
+}
+
+fn main() -> ExitCode {
+    match run(Cli::parse().command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("acpgate: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Serve { config } => serve::run(Config::load(config.as_deref())?),
+        Command::Token { tenant, subject, scope, ttl, config } => {
+            let data_dir = DataDir::open(Config::data_dir(config.as_deref())?)?;
+            println!(
+                "{}",
+                Tokens::new(&data_dir.token_key()?)?.mint(&tenant, &subject, &scope, ttl)?
+            );
+            Ok(())
+        }
+        Command::Check { config } => {
+            Config::load(Some(&config))?;
+            println!("{} is valid", config.display());
+            Ok(())
+        }
+        Command::DemoAgent => demo::run(),
+    }
+}

@@ -1,0 +1,134 @@
+//! `acpgate serve`: starting the parts in order, and stopping them on a signal.
+
+use std::fmt::Write;
+use std::io::IsTerminal;
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use acpgate_runtime::{Options, Runtime};
+use anyhow::{Context, Result};
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::auth::Tokens;
+use crate::config::Config;
+use crate::data_dir::DataDir;
+use crate::edge::Edge;
+use crate::egress;
+
+/// How long each stage of a shutdown may take. What is left is cleared away by the next start.
+const STOP_STAGE: Duration = Duration::from_secs(5);
+const EGRESS_BACKLOG: usize = 64;
+
+pub(crate) fn run(config: Config) -> Result<()> {
+    start_logging()?;
+    // Pingora and jsonwebtoken then use the same cryptography.
+    rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
+    // Every sandbox and every client takes descriptors.
+    let mut files = getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    setrlimit(Resource::Nofile, files).ok();
+
+    let threads = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let result = threads.block_on(async { tokio::spawn(serve(config)).await? });
+    threads.shutdown_background();
+    result
+}
+
+async fn serve(mut config: Config) -> Result<()> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop = std::pin::pin!(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    });
+
+    let listener = TcpListener::bind(config.listen)
+        .with_context(|| format!("cannot listen on {}", config.listen))?;
+    let url = format!(
+        "{}://{}",
+        if config.tls.is_some() { "https" } else { "http" },
+        listener.local_addr()?
+    );
+    let data_dir = DataDir::open(config.data_dir.clone())?;
+    let tokens = Tokens::new(&data_dir.token_key()?)?;
+
+    let (egress, streams) = mpsc::channel(EGRESS_BACKLOG);
+    let starting = Runtime::start(Options {
+        data_dir: data_dir.path().into(),
+        store_key: data_dir.store_key()?,
+        backend: config.backend.clone(),
+        max_agents: config.max_agents,
+        limits: config.limits.clone(),
+        agents: config.agents.clone(),
+        egress,
+    });
+    let runtime = tokio::select! {
+        runtime = starting => Arc::new(runtime?),
+        () = &mut stop => return Ok(()),
+    };
+    tokio::spawn(egress::serve(streams, std::mem::take(&mut config.routes), runtime.clone()));
+
+    let greeting = greeting(&config, &url, &runtime)?;
+    let edge = Edge::start(listener, config, tokens, runtime.clone())?;
+    tracing::info!(url, backend = %runtime.backend(), "listening");
+    print!("{greeting}");
+
+    stop.await;
+    tracing::info!("stopping");
+    timeout(STOP_STAGE, runtime.stop_sessions()).await.ok();
+    timeout(STOP_STAGE, async { tokio::join!(edge.stop(), runtime.settle()) }).await.ok();
+    Ok(())
+}
+
+/// JSON lines on stderr, or plain ones for a terminal. `ACPGATE_LOG` sets the level.
+fn start_logging() -> Result<()> {
+    let level = std::env::var("ACPGATE_LOG")
+        .map_or(Ok(LevelFilter::INFO), |level| level.parse())
+        .context("ACPGATE_LOG")?;
+    // No level opens the libraries' own logs, which quote headers and messages.
+    let targets = Targets::new()
+        .with_target("acpgate", level)
+        .with_target("pingora_core::services", level.min(LevelFilter::WARN));
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+    let lines = if std::io::stderr().is_terminal() {
+        lines.with_target(false).boxed()
+    } else {
+        lines.json().flatten_event(true).boxed()
+    };
+    Ok(tracing_subscriber::registry().with(targets).with(lines).try_init()?)
+}
+
+fn greeting(config: &Config, url: &str, runtime: &Runtime) -> Result<String> {
+    let mut text =
+        format!("acpgate is listening on {url}, with the {} backend.\n\n", runtime.backend());
+    for agent in &config.agents {
+        writeln!(text, "  {}: {url}/agents/{}/acp", agent.name, agent.name)?;
+    }
+    for (preset, secret) in &config.skipped {
+        writeln!(text, "  {preset}: skipped, because {secret} is not set")?;
+    }
+
+    let quote = |path: &std::path::Path| shell_words::quote(&path.to_string_lossy()).into_owned();
+    let mut token = format!("{} token --tenant me --subject me", quote(&std::env::current_exe()?));
+    if let Some(path) = &config.path {
+        write!(token, " --config {}", quote(&std::path::absolute(path)?))?;
+    }
+    let agent = config.default_agent.as_ref().unwrap_or(&config.agents[0].name);
+    let initialize =
+        r#"{"jsonrpc":"2.0","id":1,"method":"initialize","params":{"protocolVersion":1}}"#;
+    writeln!(text, "\nTry:\n\n  TOKEN=$({token})")?;
+    writeln!(
+        text,
+        "  curl {url}/agents/{agent}/acp -H \"Authorization: Bearer $TOKEN\" \\\n    --json '{initialize}'\n"
+    )?;
+    Ok(text)
+}

@@ -1,0 +1,246 @@
+//! One client's ACP connection, whatever carries it. Here the gateway is the agent.
+
+mod list;
+mod outbox;
+mod render;
+mod reply;
+
+use std::sync::{Arc, OnceLock};
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+pub use outbox::Lanes;
+pub(crate) use outbox::Outbox;
+pub(crate) use reply::Reply;
+
+use crate::acp::capabilities::{self, Gates};
+use crate::acp::schema::InitializeRequest;
+use crate::acp::{Frame, Invalid, Kind, Method, write};
+use crate::session::{Command, Event, Handle, Request, Response, Sessions, Setup, question_id};
+use crate::settings::AgentSpec;
+use crate::{Error, Owner, Reason, Result, SessionId};
+
+/// Dropping it ends no session and no turn.
+pub struct Connection {
+    sessions: Arc<Sessions>,
+    owner: Owner,
+    spec: Arc<AgentSpec>,
+    outbox: Arc<Outbox>,
+    /// The client's `initialize`, as agents get it.
+    initialize: OnceLock<Box<InitializeRequest>>,
+    _place: tokio::sync::OwnedSemaphorePermit,
+}
+
+impl Connection {
+    pub(crate) fn new(
+        sessions: Arc<Sessions>,
+        owner: Owner,
+        spec: Arc<AgentSpec>,
+        place: tokio::sync::OwnedSemaphorePermit,
+    ) -> Self {
+        let outbox = Arc::new(Outbox::new(sessions.store.clone(), sessions.limits.clone()));
+        Self { sessions, owner, spec, outbox, initialize: OnceLock::new(), _place: place }
+    }
+
+    pub fn owner(&self) -> &Owner {
+        &self.owner
+    }
+
+    pub fn agent(&self) -> &str {
+        &self.spec.name
+    }
+
+    /// Takes one message from the client. All that follows from it comes out of [`Self::next`].
+    pub async fn receive(&self, message: Result<Frame<&str>, Invalid>) {
+        let frame = match message {
+            Ok(frame) => frame,
+            Err(Invalid { id, error }) => {
+                return self.outbox.push_frame(write::error_response(&id, &error));
+            }
+        };
+        let limits = &self.sessions.limits;
+        let too_large =
+            (frame.text().len() > limits.max_message()).then(|| limits.message_too_large());
+        let (id, outcome) = match (frame.kind(), too_large) {
+            (Kind::Request(_), Some(error)) => (frame.id(), Err(error)),
+            (_, Some(error)) => ("null", Err(error)),
+            (Kind::Request(method), None) => (frame.id(), self.on_request(method, &frame).await),
+            (Kind::Notification(method), None) => return self.on_notification(method, frame).await,
+            (Kind::Response, None) => return self.on_answer(frame).await,
+        };
+        if let Err(error) = outcome {
+            self.outbox.push_frame(write::error_response(id, &error));
+        }
+    }
+
+    /// Waits for messages to the client on `lanes`, and gives each to `sink`. Returns false once
+    /// the connection is closed and they are all out. Cancel-safe.
+    pub async fn next(&self, lanes: Lanes<'_>, sink: impl FnMut(&[u8])) -> bool {
+        self.outbox.next(lanes, sink).await
+    }
+
+    /// Has every stream look again, after a change in which sessions have their own.
+    pub fn reroute(&self) {
+        self.outbox.reroute();
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.outbox.is_closed()
+    }
+
+    /// Takes no more messages for the client.
+    pub fn close(&self) {
+        for handle in self.outbox.close() {
+            handle.try_send(Command::Detach(self.outbox.clone()));
+        }
+    }
+
+    /// Answers an `initialize` request, without going through the outbox.
+    pub async fn initialize(&self, frame: &Frame<&str>) -> Result<Vec<u8>, Invalid> {
+        let theirs: InitializeRequest = small(frame)
+            .and_then(Frame::params)
+            .map_err(|error| Invalid { id: frame.id().into(), error })?;
+        let gates = Gates::of(&theirs.client_capabilities);
+        if self.initialize.set(capabilities::toward_agent(theirs).into()).is_ok() {
+            self.outbox.set_gates(gates);
+        }
+        let agent = self.sessions.pool.describe(&self.spec).await;
+        Ok(write::response(frame.id(), &capabilities::toward_client(agent.as_deref())))
+    }
+
+    async fn on_request(&self, method: Method, frame: &Frame<&str>) -> Result<()> {
+        let not_offered =
+            || Reason::MethodNotFound.because("the gateway does not offer this method");
+        let initialize = || {
+            self.initialize
+                .get()
+                .ok_or_else(|| Reason::InvalidRequest.because("send initialize first"))
+        };
+        let request = match method {
+            Method::Initialize => {
+                self.outbox.push_frame(
+                    Box::pin(self.initialize(frame)).await.map_err(|invalid| invalid.error)?,
+                );
+                return Ok(());
+            }
+            Method::List => {
+                initialize()?;
+                let page = Box::pin(list::sessions(
+                    &*self.sessions.store,
+                    &self.owner,
+                    &self.spec,
+                    frame.params()?,
+                ))
+                .await?;
+                self.outbox.push_frame(write::response(frame.id(), &page));
+                return Ok(());
+            }
+            Method::New => {
+                let (setup, cwd) = Setup::read(frame, initialize()?, &self.spec)?;
+                let session = self.sessions.create(&self.owner, &self.spec, setup, cwd);
+                return self.submit(&session, method, frame, Request::Create).await;
+            }
+            Method::Load | Method::Resume => {
+                let (setup, _) = Setup::read(frame, initialize()?, &self.spec)?;
+                Request::Attach { setup: setup.into(), may_wake: self.sessions.pool.has_room() }
+            }
+            Method::Prompt => {
+                Request::Prompt { frame: frame.clone().into_owned(), origin: self.outbox.origin }
+            }
+            Method::Close => Request::Close,
+            Method::Delete => Request::Delete,
+            Method::SetMode | Method::SetModel | Method::SetConfigOption => {
+                Request::Call(frame.clone().into_owned())
+            }
+            Method::Other if frame.raw_session().is_some() => {
+                Request::Call(frame.clone().into_owned())
+            }
+            _ => return Err(not_offered()),
+        };
+        initialize()?;
+        let session = self.session_of(frame).await?;
+        self.submit(&session, method, frame, request).await
+    }
+
+    async fn submit(
+        &self,
+        session: &Handle,
+        method: Method,
+        frame: &Frame<&str>,
+        request: Request,
+    ) -> Result<()> {
+        let reply = Reply::open(&self.outbox, session, method, frame.id())?;
+        if self.sessions.stop.is_cancelled() {
+            reply.send(Response::Error(Error::shutting_down()));
+        } else {
+            session.send(Command::Request { reply, request, replay: method == Method::Load }).await;
+        }
+        Ok(())
+    }
+
+    /// A notification has no response, so one that cannot be delivered is dropped.
+    async fn on_notification(&self, method: Method, frame: Frame<&str>) {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct CancelRequest<'a> {
+            #[serde(borrow)]
+            request_id: &'a RawValue,
+        }
+        let (session, event) = match method {
+            Method::Cancel => (self.session_of(&frame).await, Event::Cancel),
+            Method::Other => (self.session_of(&frame).await, Event::Notify(frame.into_owned())),
+            Method::CancelRequest => {
+                let open = frame.params().ok().and_then(|CancelRequest { request_id }| {
+                    self.outbox.open_request(request_id.get())
+                });
+                let Some((session, ticket)) = open else { return };
+                (self.session(session).await, Event::Withdraw(ticket))
+            }
+            _ => return,
+        };
+        if let Ok(session) = session {
+            session.send(Command::Event(event)).await;
+        }
+    }
+
+    async fn on_answer(&self, frame: Frame<&str>) {
+        let Some((id, question)) = question_id::parse(frame.id()) else { return };
+        self.outbox.mark_answered(id, question);
+        if let Ok(session) = self.session(id).await {
+            let answer = Event::Answer {
+                question,
+                frame: frame.into_owned(),
+                subject: self.owner.subject.clone(),
+            };
+            session.send(Command::Event(answer)).await;
+        }
+    }
+
+    async fn session_of(&self, frame: &Frame<&str>) -> Result<Handle> {
+        let id = frame
+            .session()
+            .ok_or_else(|| Reason::InvalidParams.because("sessionId must be a string"))?;
+        self.session(id.parse().map_err(|_| Error::session_not_found())?).await
+    }
+
+    async fn session(&self, id: SessionId) -> Result<Handle> {
+        match self.outbox.attached(id) {
+            Some(handle) => Ok(handle),
+            None => Box::pin(self.sessions.find(&self.owner, &self.spec, id)).await,
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+/// An `initialize` is kept for the life of its connection and its sessions.
+fn small<'a, 't>(frame: &'a Frame<&'t str>) -> Result<&'a Frame<&'t str>> {
+    const MAX_INITIALIZE: usize = 64 * 1024;
+    let too_large = || Reason::MessageTooLarge.because("initialize may take up to 64 KiB");
+    Some(frame).filter(|frame| frame.text().len() <= MAX_INITIALIZE).ok_or_else(too_large)
+}

@@ -1,0 +1,31 @@
+//! The runtime of acpgate: sessions that outlive their connections and their sandboxes.
+//!
+//! A transport opens a [`Connection`] and passes messages both ways. The connection hands each
+//! request to its session's task, which drives a state machine, stores what follows in the journal,
+//! and talks to an agent that it has borrowed from the pool.
+
+mod acp;
+mod agent;
+mod budget;
+mod connection;
+mod error;
+mod id;
+mod journal;
+mod link;
+mod pool;
+mod runtime;
+mod sandbox;
+mod session;
+pub mod settings;
+mod store;
+
+pub use acp::{Frame, Invalid, error_response};
+pub use budget::{Budget, Share};
+pub use connection::{Connection, Lanes};
+pub use error::{Context, Error, Reason, Result};
+pub use id::{ConnectionId, Owner, SandboxId, SessionId};
+pub use runtime::{Options, Runtime};
+pub use sandbox::{
+    BackendChoice, BackendKind, EGRESS_PORT, EMPTY_IMAGE, Egress, HOME, ModelCall, Occupancy,
+    WORKSPACE,
+};

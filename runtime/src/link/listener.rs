@@ -1,0 +1,80 @@
+//! The Unix socket that one sandbox's shim dials.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::AsyncReadExt;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{sleep, timeout};
+
+use super::wire::{self, Purpose, Up};
+
+/// How many streams one sandbox may hold open. More wait in the kernel's backlog.
+const MAX_STREAMS: usize = 128;
+const MAX_HELLO: usize = 256;
+const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(crate) struct Listener {
+    socket: UnixListener,
+    streams: Arc<Semaphore>,
+}
+
+/// A stream whose `Hello` has been read.
+pub(crate) struct Arrival {
+    pub(crate) stream: UnixStream,
+    pub(crate) version: u64,
+    pub(crate) purpose: Purpose,
+    /// Its place among the sandbox's streams.
+    pub(crate) place: OwnedSemaphorePermit,
+}
+
+impl Listener {
+    /// Listens in `folder`, which the sandbox sees read-only and no one else can reach.
+    pub(crate) fn bind(folder: &Path) -> io::Result<Self> {
+        fs::create_dir_all(folder)?;
+        fs::set_permissions(folder, Permissions::from_mode(0o755))?;
+        // A socket's path ends at 108 bytes, and the data folder may be anywhere.
+        let handle = File::open(folder)?;
+        let path = format!("/proc/self/fd/{}/{}", handle.as_raw_fd(), wire::SOCKET_NAME);
+        let socket = UnixListener::bind(&path)?;
+        fs::set_permissions(&path, Permissions::from_mode(0o666))?;
+        Ok(Self { socket, streams: Arc::new(Semaphore::new(MAX_STREAMS)) })
+    }
+
+    /// The next stream that says hello. One that does not holds up only its own sandbox.
+    pub(crate) async fn accept(&self) -> Arrival {
+        loop {
+            match self.try_accept().await {
+                Ok(arrival) => return arrival,
+                Err(error) => tracing::debug!(%error, "a stream of the link was dropped"),
+            }
+            sleep(Duration::from_millis(50)).await;
+        }
+    }
+
+    async fn try_accept(&self) -> io::Result<Arrival> {
+        let place = self.streams.clone().acquire_owned().await.map_err(io::Error::other)?;
+        let (mut stream, _) = self.socket.accept().await?;
+        let (version, purpose) = timeout(HELLO_TIMEOUT, read_hello(&mut stream)).await??;
+        Ok(Arrival { stream, version, purpose, place })
+    }
+}
+
+async fn read_hello(stream: &mut UnixStream) -> io::Result<(u64, Purpose)> {
+    let no_hello = || io::Error::other("it did not begin with a hello");
+    let mut frame = vec![0; wire::HEADER];
+    stream.read_exact(&mut frame).await?;
+    let size = wire::frame_size(&frame).filter(|size| *size <= MAX_HELLO).ok_or_else(no_hello)?;
+    frame.resize(size, 0);
+    stream.read_exact(&mut frame[wire::HEADER..]).await?;
+    match Up::decode(&frame) {
+        Some(Up::Hello { version, purpose }) => Ok((version, purpose)),
+        _ => Err(no_hello()),
+    }
+}

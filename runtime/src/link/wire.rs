@@ -1,0 +1,229 @@
+//! The bytes of the link. The shim compiles this file too, so it uses only `std`.
+//!
+//! A frame is a tag, a little-endian `u32` length and a payload. The shim opens every stream with
+//! [`Up::Hello`]. Its *output* is the frames for which [`Up::is_output`] holds, and an *offset*
+//! counts their bytes, headers included.
+
+// Each end encodes what the other decodes.
+#![allow(dead_code)]
+
+use std::time::Duration;
+
+/// Changes whenever an old shim could not understand a new gateway.
+pub(crate) const VERSION: u64 = 1;
+pub(crate) const HEADER: usize = 5;
+/// The most that the shim reads from a pipe at once.
+pub(crate) const READ_SIZE: usize = 64 * 1024;
+
+/// Where a sandbox sees the folder of the gateway's socket.
+pub(crate) const LINK_DIR: &str = "/.acpgate/link";
+pub(crate) const SOCKET_NAME: &str = "gateway.sock";
+/// The loopback port that the shim relays to the gateway. Development servers do not use it.
+pub(crate) const EGRESS_PORT: u16 = 24817;
+
+/// What a stream is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// Stdio and control. `inputs` is the number of the last input that the shim took.
+    Control { inputs: u64 },
+    /// One connection that the agent made to [`EGRESS_PORT`].
+    Egress,
+}
+
+/// How the agent's process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Exit {
+    /// As `waitpid` gives it.
+    pub(crate) wait_status: i32,
+    /// The kernel has killed something in this sandbox for lack of memory.
+    pub(crate) out_of_memory: bool,
+}
+
+/// A frame from the shim.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Up<'a> {
+    Hello {
+        version: u64,
+        purpose: Purpose,
+    },
+    /// `busy`: the sandbox did real work since the last one.
+    Heartbeat {
+        busy: bool,
+    },
+    /// Whole lines.
+    Stdout(&'a [u8]),
+    Stderr(&'a [u8]),
+    /// A line passed [`Start::max_line`] and is being dropped.
+    Oversize,
+    Exited(Exit),
+    /// The agent could not be started, and why.
+    Failed(&'a str),
+}
+
+/// A frame from the gateway.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Down<'a> {
+    /// Answers the first `Hello`.
+    Start(Start<'a>),
+    /// Answers a later `Hello`: send the output again from this offset.
+    Resume(u64),
+    /// One line for the agent, without its newline. Numbers start at 1.
+    Input { number: u64, line: &'a [u8] },
+    /// The output before this offset is stored.
+    Ack(u64),
+    /// End every process, then exit.
+    Kill,
+}
+
+/// What the shim is to run.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Start<'a> {
+    pub(crate) heartbeat: Duration,
+    pub(crate) orphan_timeout: Duration,
+    pub(crate) max_line: usize,
+    pub(crate) command: Vec<&'a str>,
+    pub(crate) env: Vec<(&'a str, &'a str)>,
+    /// Paths and their contents, written before the agent starts.
+    pub(crate) files: Vec<(&'a str, &'a str)>,
+}
+
+/// The size of the frame that `bytes` begins with, once its header is there.
+pub(crate) fn frame_size(bytes: &[u8]) -> Option<usize> {
+    let [_, length @ ..] = *bytes.first_chunk::<HEADER>()?;
+    Some(HEADER + u32::from_le_bytes(length) as usize)
+}
+
+impl<'a> Up<'a> {
+    pub(crate) fn is_output(&self) -> bool {
+        !matches!(self, Self::Hello { .. } | Self::Heartbeat { .. })
+    }
+
+    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+        match *self {
+            Self::Hello { version, purpose } => frame(out, b'H', |w| match purpose {
+                Purpose::Control { inputs } => w.number(version).number(0).number(inputs),
+                Purpose::Egress => w.number(version).number(1),
+            }),
+            Self::Heartbeat { busy } => frame(out, b'B', |w| w.number(busy.into())),
+            Self::Stdout(lines) => frame(out, b'O', |w| w.rest(lines)),
+            Self::Stderr(text) => frame(out, b'E', |w| w.rest(text)),
+            Self::Oversize => frame(out, b'V', |w| w),
+            Self::Exited(exit) => frame(out, b'X', |w| {
+                w.number(exit.wait_status as u64).number(exit.out_of_memory.into())
+            }),
+            Self::Failed(why) => frame(out, b'F', |w| w.text(why)),
+        }
+    }
+
+    /// Reads one whole frame.
+    pub(crate) fn decode(frame: &'a [u8]) -> Option<Self> {
+        let mut r = Reader(frame.get(HEADER..)?);
+        Some(match frame[0] {
+            b'H' => Self::Hello {
+                version: r.number()?,
+                purpose: match r.number()? {
+                    0 => Purpose::Control { inputs: r.number()? },
+                    1 => Purpose::Egress,
+                    _ => return None,
+                },
+            },
+            b'B' => Self::Heartbeat { busy: r.number()? != 0 },
+            b'O' => Self::Stdout(r.0),
+            b'E' => Self::Stderr(r.0),
+            b'V' => Self::Oversize,
+            b'X' => Self::Exited(Exit {
+                wait_status: r.number()? as i32,
+                out_of_memory: r.number()? != 0,
+            }),
+            b'F' => Self::Failed(r.text()?),
+            _ => return None,
+        })
+    }
+}
+
+impl<'a> Down<'a> {
+    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::Start(start) => frame(out, b's', |w| {
+                w.number(start.heartbeat.as_millis() as u64)
+                    .number(start.orphan_timeout.as_millis() as u64)
+                    .number(start.max_line as u64)
+                    .list(&start.command, |w, word| w.text(word))
+                    .list(&start.env, |w, (name, value)| w.text(name).text(value))
+                    .list(&start.files, |w, (path, text)| w.text(path).text(text))
+            }),
+            Self::Resume(offset) => frame(out, b'r', |w| w.number(*offset)),
+            Self::Input { number, line } => frame(out, b'i', |w| w.number(*number).rest(line)),
+            Self::Ack(offset) => frame(out, b'a', |w| w.number(*offset)),
+            Self::Kill => frame(out, b'k', |w| w),
+        }
+    }
+
+    /// Reads one whole frame.
+    pub(crate) fn decode(frame: &'a [u8]) -> Option<Self> {
+        let mut r = Reader(frame.get(HEADER..)?);
+        Some(match frame[0] {
+            b's' => Self::Start(Start {
+                heartbeat: Duration::from_millis(r.number()?),
+                orphan_timeout: Duration::from_millis(r.number()?),
+                max_line: r.number()? as usize,
+                command: r.list(Reader::text)?,
+                env: r.list(|r| Some((r.text()?, r.text()?)))?,
+                files: r.list(|r| Some((r.text()?, r.text()?)))?,
+            }),
+            b'r' => Self::Resume(r.number()?),
+            b'i' => Self::Input { number: r.number()?, line: r.0 },
+            b'a' => Self::Ack(r.number()?),
+            b'k' => Self::Kill,
+            _ => return None,
+        })
+    }
+}
+
+fn frame<'o>(out: &'o mut Vec<u8>, tag: u8, payload: impl FnOnce(Writer<'o>) -> Writer<'o>) {
+    let start = out.len();
+    out.extend([tag, 0, 0, 0, 0]);
+    let Writer(out) = payload(Writer(out));
+    let length = (out.len() - start - HEADER) as u32;
+    out[start + 1..start + HEADER].copy_from_slice(&length.to_le_bytes());
+}
+
+struct Writer<'o>(&'o mut Vec<u8>);
+
+impl Writer<'_> {
+    fn rest(self, bytes: &[u8]) -> Self {
+        self.0.extend_from_slice(bytes);
+        self
+    }
+
+    fn number(self, number: u64) -> Self {
+        self.rest(&number.to_le_bytes())
+    }
+
+    fn text(self, text: &str) -> Self {
+        self.number(text.len() as u64).rest(text.as_bytes())
+    }
+
+    fn list<T>(self, items: &[T], item: impl Fn(Self, &T) -> Self) -> Self {
+        items.iter().fold(self.number(items.len() as u64), item)
+    }
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    fn number(&mut self) -> Option<u64> {
+        let (number, rest) = self.0.split_first_chunk()?;
+        self.0 = rest;
+        Some(u64::from_le_bytes(*number))
+    }
+
+    fn text(&mut self) -> Option<&'a str> {
+        let length = self.number()? as usize;
+        str::from_utf8(self.0.split_off(..length)?).ok()
+    }
+
+    fn list<T>(&mut self, item: impl Fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+        (0..self.number()?).map(|_| item(self)).collect()
+    }
+}

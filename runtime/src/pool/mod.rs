@@ -1,0 +1,301 @@
+//! The pool: warm agents, the `max_agents` limit, and who gets room when it is reached.
+
+mod idle;
+mod line;
+mod stock;
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
+
+use idle::IdleAgents;
+use line::Line;
+use stock::Stock;
+
+use crate::acp::schema::InitializeResponse;
+use crate::agent::Agent;
+use crate::id::SandboxId;
+use crate::sandbox::{Folder, Sandboxes, Signal};
+use crate::settings::AgentSpec;
+use crate::{Error, Result};
+
+/// How often spare agents are checked and idle ones expired.
+const TICK: Duration = Duration::from_millis(250);
+/// How many warm agents start at once, so that refilling does not starve running turns.
+const REFILLS_AT_ONCE: usize = 2;
+/// How long a client's `initialize` waits for the first agent of its kind.
+const DESCRIBE_WAIT: Duration = Duration::from_secs(20);
+
+pub(crate) struct Pool {
+    sandboxes: Arc<Sandboxes>,
+    max_agents: usize,
+    capacity_wait: Duration,
+    idle: IdleAgents,
+    state: Mutex<State>,
+    /// Asks the pool's task to look at the state again.
+    changed: Notify,
+    /// Tells that an agent's start has ended, either way.
+    started: Notify,
+    stop: CancellationToken,
+}
+
+struct State {
+    stocks: BTreeMap<String, Stock>,
+    /// Every sandbox, from before its start until it is gone.
+    slots: HashSet<SandboxId>,
+    /// Those that are on their way out, and so will make room.
+    leaving: HashSet<SandboxId>,
+    line: Line<Waiter>,
+}
+
+struct Waiter {
+    /// The kind of warm agent that would do, if one would.
+    warm: Option<String>,
+    grant: oneshot::Sender<Grant>,
+}
+
+enum Grant {
+    Warm(Box<Agent>),
+    Room(Slot),
+}
+
+/// Room for one sandbox, given back on drop. Never drop one while the state is locked.
+struct Slot {
+    id: SandboxId,
+    pool: Weak<Pool>,
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        if let Some(pool) = self.pool.upgrade() {
+            let mut state = pool.state.lock();
+            state.slots.remove(&self.id);
+            state.leaving.remove(&self.id);
+            pool.changed.notify_one();
+        }
+    }
+}
+
+impl Pool {
+    pub(crate) fn new(
+        sandboxes: Arc<Sandboxes>,
+        specs: impl Iterator<Item = Arc<AgentSpec>>,
+        max_agents: usize,
+        capacity_wait: Duration,
+        stop: CancellationToken,
+    ) -> Arc<Self> {
+        let stocks = specs.map(|spec| (spec.name.clone(), Stock::new(spec))).collect();
+        let state =
+            State { stocks, slots: HashSet::new(), leaving: HashSet::new(), line: Line::default() };
+        Arc::new(Self {
+            sandboxes,
+            max_agents,
+            capacity_wait,
+            idle: IdleAgents::new(),
+            state: Mutex::new(state),
+            changed: Notify::new(),
+            started: Notify::new(),
+            stop,
+        })
+    }
+
+    /// An agent for a session of `tenant`: on `folder` if it has one, and else a warm one if possible.
+    pub(crate) async fn acquire(
+        self: Arc<Self>,
+        spec: Arc<AgentSpec>,
+        tenant: Arc<str>,
+        folder: Option<Folder>,
+    ) -> Result<Agent> {
+        let full = || Error::at_capacity(format!("all {} agents are in use", self.max_agents));
+        let (grant, granted) = oneshot::channel();
+        {
+            let mut state = self.state.lock();
+            let stock = state.stock(&spec);
+            if folder.is_some() || !stock.has_spare() {
+                stock.check_backoff()?;
+            }
+            let waiter = Waiter { warm: folder.is_none().then(|| spec.name.clone()), grant };
+            state.line.join(tenant, waiter, self.max_agents).map_err(|_| full())?;
+        }
+        self.admit();
+        match timeout(self.capacity_wait, granted).await {
+            Ok(Ok(Grant::Warm(agent))) => Ok(*agent),
+            Ok(Ok(Grant::Room(slot))) => self.start(&spec, folder, slot).await,
+            _ => Err(full()),
+        }
+    }
+
+    /// Whether an agent could start without displacing another.
+    pub(crate) fn has_room(&self) -> bool {
+        let state = self.state.lock();
+        state.slots.len() < self.max_agents && state.line.is_empty()
+    }
+
+    /// What this kind of agent answers to `initialize`, unless none can be started now.
+    pub(crate) async fn describe(&self, spec: &AgentSpec) -> Option<Arc<InitializeResponse>> {
+        let deadline = Instant::now() + DESCRIBE_WAIT;
+        loop {
+            let started = self.started.notified();
+            {
+                let mut state = self.state.lock();
+                let is_full = state.slots.len() >= self.max_agents;
+                let stock = state.stock(spec);
+                if stock.answer.is_some()
+                    || stock.check_backoff().is_err()
+                    || (is_full && stock.starting == 0)
+                {
+                    return stock.answer.clone();
+                }
+                stock.asked_for = true;
+            }
+            self.changed.notify_one();
+            tokio::time::timeout_at(deadline, started).await.ok()?;
+        }
+    }
+
+    /// Begins a spell of idleness, in which the agent can expire or give way.
+    pub(crate) fn idle(&self, agent: &Agent, spell: u64, reserved_until: Instant, ttl: Duration) {
+        let occupancy = &agent.sandbox.occupancy;
+        let mut state = self.state.lock();
+        state.leaving.remove(&occupancy.sandbox);
+        self.idle.insert(occupancy.clone(), spell, reserved_until, ttl);
+    }
+
+    /// Ends a spell of idleness.
+    pub(crate) fn busy(&self, agent: &Agent) {
+        let id = agent.sandbox.occupancy.sandbox;
+        let mut state = self.state.lock();
+        state.leaving.remove(&id);
+        self.idle.remove(id);
+    }
+
+    /// Ends an agent's processes. Its room is free once its sandbox is removed.
+    pub(crate) async fn release(&self, agent: Agent) {
+        let id = agent.sandbox.occupancy.sandbox;
+        self.idle.remove(id);
+        self.state.lock().leaving.insert(id);
+        agent.kill().await;
+    }
+
+    /// Tends the pool until the gateway stops, and then drops the spare agents.
+    pub(crate) async fn run(self: Arc<Self>) {
+        let mut tick = tokio::time::interval(TICK);
+        tick.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                () = self.stop.cancelled() => break,
+                () = self.changed.notified() => {}
+                _ = tick.tick() => {
+                    self.idle.expire();
+                    let State { stocks, leaving, .. } = &mut *self.state.lock();
+                    leaving.extend(stocks.values_mut().flat_map(Stock::drop_unfit));
+                }
+            }
+            self.admit();
+            self.refill();
+        }
+        self.state.lock().stocks.values_mut().for_each(|stock| while stock.take().is_some() {});
+    }
+
+    /// Serves the line as far as it can be served, and makes room for the rest.
+    fn admit(self: &Arc<Self>) {
+        let mut grants = Vec::new();
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        state.line.retain(|waiter| !waiter.grant.is_closed());
+        while let Some(waiter) = state.line.peek() {
+            let warm = waiter.warm.as_ref().and_then(|name| state.stocks.get_mut(name)?.take());
+            let grant = warm
+                .map(|agent| Grant::Warm(agent.into()))
+                .or_else(|| self.slot(&mut state.slots).map(Grant::Room));
+            let Some(grant) = grant else { break };
+            grants.extend(state.line.pop().map(|waiter| (waiter, grant)));
+        }
+
+        while state.leaving.len() < state.line.len() {
+            let fullest = state.stocks.values_mut().max_by_key(|stock| stock.spares());
+            let leaver = match fullest.and_then(Stock::take) {
+                Some(spare) => spare.sandbox.occupancy.sandbox,
+                None => {
+                    let Some((occupancy, spell)) = self.idle.longest_unreserved(&state.leaving)
+                    else {
+                        break;
+                    };
+                    occupancy.signal(Signal::Evict { spell });
+                    occupancy.sandbox
+                }
+            };
+            state.leaving.insert(leaver);
+        }
+        drop(guard);
+
+        for (waiter, grant) in grants {
+            waiter.grant.send(grant).ok();
+        }
+    }
+
+    fn slot(self: &Arc<Self>, slots: &mut HashSet<SandboxId>) -> Option<Slot> {
+        (slots.len() < self.max_agents).then(|| {
+            let id = SandboxId::random();
+            slots.insert(id);
+            Slot { id, pool: Arc::downgrade(self) }
+        })
+    }
+
+    /// Starts warm agents where they lack, unless a session waits for the room.
+    fn refill(self: &Arc<Self>) {
+        let State { stocks, slots, line, .. } = &mut *self.state.lock();
+        for stock in stocks.values_mut().filter(|_| line.is_empty()) {
+            while stock.lacks(REFILLS_AT_ONCE)
+                && let Some(slot) = self.slot(slots)
+            {
+                stock.starting += 1;
+                let (pool, spec) = (self.clone(), stock.spec.clone());
+                tokio::spawn(self.stop.clone().run_until_cancelled_owned(async move {
+                    let started = pool.start(&spec, None, slot).await;
+                    let mut state = pool.state.lock();
+                    state.stock(&spec).starting -= 1;
+                    state.stock(&spec).extend(started.ok());
+                    pool.changed.notify_one();
+                }));
+            }
+        }
+    }
+
+    async fn start(
+        &self,
+        spec: &Arc<AgentSpec>,
+        folder: Option<Folder>,
+        slot: Slot,
+    ) -> Result<Agent> {
+        let (id, is_new) = (slot.id, folder.is_none());
+        let started = Agent::start(&self.sandboxes, spec, folder, slot, id).await;
+        match &started {
+            Ok(agent) => {
+                tracing::debug!(agent = spec.name, sandbox = %id, took = ?agent.born.elapsed(), "started an agent")
+            }
+            Err(error) => tracing::warn!(
+                agent = spec.name,
+                error = error.to_string(),
+                "an agent did not start"
+            ),
+        }
+        // On a session's own files an agent may fail, or speak, for reasons that are that session's.
+        if is_new {
+            self.state.lock().stock(spec).note(&started);
+            self.started.notify_waiters();
+        }
+        started
+    }
+}
+
+impl State {
+    fn stock(&mut self, spec: &AgentSpec) -> &mut Stock {
+        self.stocks.get_mut(&spec.name).expect("every kind of agent has a stock")
+    }
+}

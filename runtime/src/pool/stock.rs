@@ -1,0 +1,127 @@
+//! The spare agents of one kind, and how its starts have been going.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::acp::schema::InitializeResponse;
+use crate::agent::{Agent, failed_to_start};
+use crate::id::SandboxId;
+use crate::settings::AgentSpec;
+use crate::{Error, Result};
+
+const FIRST_BACKOFF: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
+
+pub(super) struct Stock {
+    pub(super) spec: Arc<AgentSpec>,
+    /// What the latest agent answered to `initialize`.
+    pub(super) answer: Option<Arc<InitializeResponse>>,
+    /// A client waits for `answer`, so one agent is needed even if none is kept warm.
+    pub(super) asked_for: bool,
+    pub(super) starting: usize,
+    spare: VecDeque<Agent>,
+    failure: Option<Failure>,
+}
+
+struct Failure {
+    error: Error,
+    at: Instant,
+    backoff: Duration,
+}
+
+impl Stock {
+    pub(super) fn new(spec: Arc<AgentSpec>) -> Self {
+        Self {
+            spec,
+            answer: None,
+            asked_for: false,
+            starting: 0,
+            spare: VecDeque::new(),
+            failure: None,
+        }
+    }
+
+    pub(super) fn spares(&self) -> usize {
+        self.spare.len()
+    }
+
+    pub(super) fn has_spare(&self) -> bool {
+        !self.spare.is_empty()
+    }
+
+    pub(super) fn extend(&mut self, agent: Option<Agent>) {
+        self.spare.extend(agent);
+    }
+
+    /// The oldest spare agent that is still alive.
+    pub(super) fn take(&mut self) -> Option<Agent> {
+        std::iter::from_fn(|| self.spare.pop_front())
+            .find_map(|mut agent| agent.check().is_ok().then_some(agent))
+    }
+
+    /// Whether another should start now. After a failure, they start one at a time.
+    pub(super) fn lacks(&self, at_once: usize) -> bool {
+        let wanted = self.spec.warm.max(self.asked_for.into());
+        let at_once = if self.failure.is_some() || self.answer.is_none() { 1 } else { at_once };
+        self.spare.len() + self.starting < wanted
+            && self.starting < at_once
+            && self.check_backoff().is_ok()
+    }
+
+    /// Repeats the last failure while it is too soon to try again.
+    pub(super) fn check_backoff(&self) -> Result<()> {
+        match &self.failure {
+            Some(Failure { error, at, backoff }) if at.elapsed() < *backoff => {
+                Err(error.clone().retry_after(backoff.saturating_sub(at.elapsed())))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn note(&mut self, started: &Result<Agent>) {
+        self.asked_for = false;
+        match started {
+            Ok(agent) => self.answer = Some(agent.answer.clone()),
+            Err(error) => self.back_off(error.clone()),
+        }
+    }
+
+    /// A success does not reset the backoff, since an agent may start well and die at once, each
+    /// time. A while without failure does.
+    fn back_off(&mut self, error: Error) {
+        let backoff = match &self.failure {
+            Some(last) if last.at.elapsed() < last.backoff => return,
+            Some(last) => (2 * last.backoff).min(MAX_BACKOFF),
+            None => FIRST_BACKOFF,
+        };
+        self.failure = Some(Failure { error, at: Instant::now(), backoff });
+    }
+
+    /// Drops the spare agents that have died or grown old, and returns their sandboxes.
+    pub(super) fn drop_unfit(&mut self) -> Vec<SandboxId> {
+        let forget_after = MAX_BACKOFF + self.spec.lifecycle.start_timeout;
+        self.failure.take_if(|failure| failure.at.elapsed() > failure.backoff + forget_after);
+
+        let lifecycle = &self.spec.lifecycle;
+        let max_age = if self.spare.len() > self.spec.warm {
+            lifecycle.idle_ttl
+        } else {
+            lifecycle.max_lifetime
+        };
+        let (mut dropped, mut death) = (Vec::new(), None);
+        self.spare.retain_mut(|agent| {
+            let is_fit = agent.check().map_err(|error| death = Some(error)).is_ok()
+                && agent.born.elapsed() < max_age;
+            dropped.extend((!is_fit).then_some(agent.sandbox.occupancy.sandbox));
+            is_fit
+        });
+        if let Some(error) = death {
+            tracing::warn!(agent = self.spec.name, error = error.to_string(), "a warm agent died");
+            self.back_off(failed_to_start(error));
+        }
+        dropped
+    }
+}

@@ -1,0 +1,84 @@
+//! What a way of isolating agents must offer. Every backend passes the suite in `contract`.
+
+use std::fmt;
+
+use async_trait::async_trait;
+use serde::Deserialize;
+
+use crate::Result;
+use crate::id::SandboxId;
+use crate::settings::{Mount, Resources};
+
+/// The image that holds nothing, for a static agent that is mounted in.
+pub const EMPTY_IMAGE: &str = "scratch";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BackendKind {
+    Docker,
+    Local,
+}
+
+impl fmt::Display for BackendKind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Docker => "docker",
+            Self::Local => "local",
+        })
+    }
+}
+
+#[async_trait]
+pub(super) trait Backend: Send + Sync {
+    async fn ping(&self) -> Result<()>;
+
+    /// Makes sure that `image` is there, which can take minutes.
+    async fn prepare(&self, image: &str) -> Result<()>;
+
+    /// Runs the shim as PID 1: as `user`, with a read-only root, no capabilities and no network.
+    async fn start(&self, plan: &Plan) -> Result<()>;
+
+    /// Waits until the shim has ended.
+    async fn wait(&self, id: SandboxId) -> Ending;
+
+    /// Ends every process of the sandbox and forgets it. One that is already gone is no error.
+    async fn remove(&self, id: SandboxId) -> Result<()>;
+
+    /// The sandboxes of this installation, whichever gateway process started them.
+    async fn list(&self) -> Result<Vec<SandboxId>>;
+}
+
+/// One sandbox to start.
+#[derive(Debug)]
+pub(super) struct Plan {
+    pub(super) id: SandboxId,
+    pub(super) agent: String,
+    pub(super) image: String,
+    pub(super) user: User,
+    pub(super) mounts: Vec<Mount>,
+    pub(super) resources: Resources,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct User {
+    pub(super) uid: u32,
+    pub(super) gid: u32,
+}
+
+impl User {
+    /// The gateway's own user, or a fixed unprivileged one if that is root.
+    pub(super) fn for_sandboxes() -> Self {
+        match rustix::process::geteuid().as_raw() {
+            0 => Self { uid: 65532, gid: 65532 },
+            uid => Self { uid, gid: rustix::process::getegid().as_raw() },
+        }
+    }
+}
+
+/// What a backend knows of a shim's end.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Ending {
+    pub(crate) out_of_memory: bool,
+    /// The exit status, and what the shim or the backend printed.
+    pub(crate) account: String,
+}

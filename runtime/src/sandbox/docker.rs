@@ -1,0 +1,254 @@
+//! Sandboxes as containers, through the Docker API.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use bollard::errors::Error as DockerError;
+use bollard::models::{
+    ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType,
+};
+use bollard::query_parameters::{
+    CreateContainerOptionsBuilder, CreateImageOptionsBuilder, ListContainersOptionsBuilder,
+    LogsOptionsBuilder, RemoveContainerOptionsBuilder,
+};
+use bytesize::ByteSize;
+use dashmap::DashMap;
+use futures_util::{StreamExt, TryStreamExt};
+
+use super::backend::{Backend, EMPTY_IMAGE, Ending, Plan};
+use super::{SHIM_PATH, WORKSPACE};
+use crate::id::SandboxId;
+use crate::{Context, Reason, Result};
+
+const INSTALLATION_LABEL: &str = "acpgate.installation";
+const SANDBOX_LABEL: &str = "acpgate.sandbox";
+const AGENT_LABEL: &str = "acpgate.agent";
+/// Docker reserves the name `scratch`, so the gateway imports an empty image under this one.
+const EMPTY_IMAGE_TAG: &str = "localhost/acpgate-empty:1";
+const CPU_PERIOD_MICROS: i64 = 100_000;
+const PROGRESS_EVERY: Duration = Duration::from_secs(2);
+
+pub(super) struct Docker {
+    client: bollard::Docker,
+    installation: String,
+    runtime: Option<String>,
+    /// One pull of an image at a time.
+    pulls: DashMap<String, Arc<tokio::sync::Mutex<()>>>,
+}
+
+impl Docker {
+    pub(super) async fn connect(installation: String, runtime: Option<String>) -> Result<Self> {
+        let client = async { bollard::Docker::connect_with_defaults()?.negotiate_version().await };
+        let client = client.await.or_fail(Reason::AgentStartFailed, "Docker does not answer")?;
+        Ok(Self { client, installation, runtime, pulls: DashMap::new() })
+    }
+
+    async fn import_empty_image(&self) -> Result<(), DockerError> {
+        let options = CreateImageOptionsBuilder::new().from_src("-").repo(EMPTY_IMAGE_TAG).build();
+        let empty_tar = bollard::body_full(vec![0; 1024].into());
+        self.client
+            .create_image(Some(options), Some(empty_tar), None)
+            .map_ok(drop)
+            .try_collect()
+            .await
+    }
+
+    async fn pull(&self, image: &str) -> Result<(), DockerError> {
+        tracing::info!(image, "pulling the image");
+        // With no tag, the API would pull every tag.
+        let has_tag = image.rsplit('/').next().is_some_and(|name| name.contains(':'));
+        let options = CreateImageOptionsBuilder::new().from_image(image).tag(if has_tag {
+            ""
+        } else {
+            "latest"
+        });
+
+        let mut updates = self.client.create_image(Some(options.build()), None, None);
+        let mut layers = HashMap::new();
+        let mut reported = Instant::now();
+        let downloaded = |layers: &HashMap<_, i64>| ByteSize(layers.values().sum::<i64>() as u64);
+        while let Some(update) = updates.try_next().await? {
+            if update.status.as_deref() == Some("Downloading") {
+                layers.insert(
+                    update.id,
+                    update.progress_detail.and_then(|layer| layer.current).unwrap_or(0),
+                );
+            }
+            if reported.elapsed() >= PROGRESS_EVERY {
+                tracing::info!(image, downloaded = %downloaded(&layers), "pulling the image");
+                reported = Instant::now();
+            }
+        }
+        tracing::info!(image, downloaded = %downloaded(&layers), "pulled the image");
+        Ok(())
+    }
+
+    fn container(&self, plan: &Plan) -> ContainerCreateBody {
+        let limits = plan.resources;
+        let mounts = plan.mounts.iter().map(|mount| Mount {
+            typ: Some(MountType::BIND),
+            source: Some(mount.source.display().to_string()),
+            target: Some(mount.target.display().to_string()),
+            read_only: Some(!mount.writable),
+            ..Mount::default()
+        });
+        let host = HostConfig {
+            network_mode: Some("none".into()),
+            readonly_rootfs: Some(true),
+            cap_drop: Some(vec!["ALL".into()]),
+            security_opt: Some(vec!["no-new-privileges".into()]),
+            memory: Some(limits.memory.as_u64() as i64),
+            memory_swap: Some(limits.memory.as_u64() as i64),
+            cpu_period: Some(CPU_PERIOD_MICROS),
+            cpu_quota: Some((limits.cpus * CPU_PERIOD_MICROS as f64) as i64),
+            pids_limit: Some(limits.processes.into()),
+            tmpfs: Some(strings([(
+                "/tmp",
+                &format!("exec,nosuid,nodev,mode=1777,size={}", limits.tmp.as_u64()),
+            )])),
+            mounts: Some(mounts.collect()),
+            init: Some(false),
+            runtime: self.runtime.clone(),
+            log_config: Some(HostConfigLogConfig {
+                typ: Some("json-file".into()),
+                config: Some(strings([("max-size", "64k")])),
+            }),
+            ..HostConfig::default()
+        };
+        ContainerCreateBody {
+            image: Some(tag_of(&plan.image).into()),
+            entrypoint: Some(vec![SHIM_PATH.into()]),
+            user: Some(format!("{}:{}", plan.user.uid, plan.user.gid)),
+            working_dir: Some(WORKSPACE.into()),
+            hostname: Some("sandbox".into()),
+            healthcheck: Some(HealthConfig {
+                test: Some(vec!["NONE".into()]),
+                ..HealthConfig::default()
+            }),
+            labels: Some(strings([
+                (INSTALLATION_LABEL, &self.installation),
+                (SANDBOX_LABEL, &plan.id.to_string()),
+                (AGENT_LABEL, &plan.agent),
+            ])),
+            host_config: Some(host),
+            ..ContainerCreateBody::default()
+        }
+    }
+}
+
+#[async_trait]
+impl Backend for Docker {
+    async fn ping(&self) -> Result<()> {
+        self.client
+            .ping()
+            .await
+            .map(drop)
+            .or_fail(Reason::AgentStartFailed, "Docker does not answer")
+    }
+
+    async fn prepare(&self, image: &str) -> Result<()> {
+        let image = tag_of(image);
+        let pull = self.pulls.entry(image.into()).or_default().clone();
+        let _alone = pull.lock().await;
+        match self
+            .client
+            .inspect_image(image, None::<bollard::query_parameters::InspectImageOptions>)
+            .await
+        {
+            Err(error) if status(&error) == Some(404) => {}
+            found => {
+                return found.map(drop).or_fail(
+                    Reason::AgentStartFailed,
+                    &format!("Docker cannot look up the image {image}"),
+                );
+            }
+        }
+        let missing = |why: &dyn std::fmt::Display| {
+            Reason::AgentStartFailed.because(format!("the image {image} is missing, and {why}"))
+        };
+        if image == EMPTY_IMAGE_TAG {
+            self.import_empty_image()
+                .await
+                .map_err(|error| missing(&"cannot be made").with_detail(error))
+        } else if image.starts_with("localhost/") {
+            Err(missing(&"must be built on the gateway's machine"))
+        } else {
+            self.pull(image)
+                .await
+                .map_err(|error| missing(&format_args!("cannot be pulled: {error}")))
+        }
+    }
+
+    async fn start(&self, plan: &Plan) -> Result<()> {
+        let name = name_of(plan.id);
+        let options = CreateContainerOptionsBuilder::new().name(&name).build();
+        let started = async {
+            self.client.create_container(Some(options), self.container(plan)).await?;
+            self.client.start_container(&name, None).await
+        };
+        started
+            .await
+            .map(drop)
+            .or_fail(Reason::AgentStartFailed, "Docker did not start the container")
+    }
+
+    async fn wait(&self, id: SandboxId) -> Ending {
+        let name = name_of(id);
+        // This reports a failure status as an error. The inspection below tells the two apart.
+        self.client.wait_container(&name, None).next().await;
+        let state = match self.client.inspect_container(&name, None).await {
+            Ok(container) => container.state.unwrap_or_default(),
+            Err(error) => return Ending { out_of_memory: false, account: error.to_string() },
+        };
+        let logs =
+            self.client.logs(&name, Some(LogsOptionsBuilder::new().stderr(true).tail("5").build()));
+        let printed: String =
+            logs.map_ok(|line| line.to_string()).try_collect().await.unwrap_or_default();
+        Ending {
+            out_of_memory: state.oom_killed == Some(true),
+            account: format!("exit code {} {printed}", state.exit_code.unwrap_or(-1)),
+        }
+    }
+
+    async fn remove(&self, id: SandboxId) -> Result<()> {
+        let options = RemoveContainerOptionsBuilder::new().force(true).v(true).build();
+        match self.client.remove_container(&name_of(id), Some(options)).await {
+            Err(error) if status(&error) == Some(404) => Ok(()),
+            removed => removed.or_fail(Reason::Internal, "Docker did not remove the container"),
+        }
+    }
+
+    async fn list(&self) -> Result<Vec<SandboxId>> {
+        let ours =
+            HashMap::from([("label", vec![format!("{INSTALLATION_LABEL}={}", self.installation)])]);
+        let options = ListContainersOptionsBuilder::new().all(true).filters(&ours).build();
+        let containers = self.client.list_containers(Some(options)).await;
+        let containers =
+            containers.or_fail(Reason::Internal, "Docker did not list its containers")?;
+        Ok(containers
+            .into_iter()
+            .filter_map(|container| container.labels?.get(SANDBOX_LABEL)?.parse().ok())
+            .collect())
+    }
+}
+
+fn name_of(id: SandboxId) -> String {
+    format!("acpgate-{id}")
+}
+
+fn tag_of(image: &str) -> &str {
+    if image == EMPTY_IMAGE { EMPTY_IMAGE_TAG } else { image }
+}
+
+fn status(error: &DockerError) -> Option<u16> {
+    match error {
+        DockerError::DockerResponseServerError { status_code, .. } => Some(*status_code),
+        _ => None,
+    }
+}
+
+fn strings<const N: usize>(pairs: [(&str, &str); N]) -> HashMap<String, String> {
+    pairs.map(|(key, value)| (key.into(), value.into())).into()
+}

@@ -1,0 +1,553 @@
+//! The rules of a session, as a machine that does no I/O: an event and the time go in, and a
+//! [`Step`] comes out. Its driver stores the step before it acts on any of it.
+
+mod calls;
+mod output;
+mod questions;
+mod start;
+#[cfg(test)]
+mod tests;
+mod timers;
+mod turn;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use calls::Call;
+use questions::Question;
+use start::Handshake;
+use timers::{Timer, Timers};
+use turn::{Cut, Prompt, Turn};
+
+use super::memory::{Memory, Setup};
+use crate::acp::schema::{Notice, NoticeSeverity};
+use crate::acp::{Frame, Method, write};
+use crate::journal::{self, Decider, Head, Kind, Page};
+use crate::settings::{AgentSpec, Limits};
+use crate::{Error, Reason, SessionId, agent};
+
+/// Model calls that fail in a row before the client is told.
+const MODEL_FAILURES_TO_REPORT: u32 = 2;
+
+/// Names one request of one client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Ticket(pub(crate) u64);
+
+/// What a client asks of a session. Each gets exactly one [`Action::Respond`].
+#[derive(Debug)]
+pub(crate) enum Request {
+    /// The first request of a new session.
+    Create,
+    /// A load or a resume. The driver has sent any history already.
+    Attach {
+        setup: Box<Setup>,
+        may_wake: bool,
+    },
+    Prompt {
+        frame: Frame,
+        origin: u64,
+    },
+    /// Any other request, which is the agent's to answer.
+    Call(Frame),
+    Close,
+    Delete,
+}
+
+#[derive(Debug)]
+pub(crate) enum Event<'a> {
+    Request(Ticket, Request),
+    /// `$/cancel_request` for that request.
+    Withdraw(Ticket),
+    Cancel,
+    /// Any other notification from a client.
+    Notify(Frame),
+    Answer {
+        question: u64,
+        frame: Frame,
+        subject: Arc<str>,
+    },
+
+    /// [`Action::Acquire`] succeeded. `restore` is the agent's way to take up an old session.
+    Acquired {
+        restore: Option<Method>,
+        born: Instant,
+        spent: Duration,
+    },
+    /// The agent could not be had, has died, or must be stopped.
+    Gone(Error),
+    Stdout(&'a [u8]),
+    Stderr(&'a [u8]),
+    Heartbeat {
+        busy: bool,
+    },
+    /// The sandbox used the network.
+    Activity,
+    ModelCall(Option<String>),
+    Evict {
+        spell: u64,
+    },
+
+    /// A deadline may have passed.
+    Tick,
+    /// The gateway is stopping.
+    Shutdown,
+}
+
+#[derive(Debug)]
+pub(crate) enum Action {
+    /// Entries to store, and then to deliver.
+    Record(Page),
+    Respond(Ticket, Response),
+    /// Puts an open question to the client of the next response, after that response.
+    Ask(Page),
+    /// A line for the agent.
+    Send(Vec<u8>),
+    Acquire,
+    /// Ends the agent, or stops getting one.
+    Stop,
+    Idle {
+        spell: u64,
+        reserved_until: Instant,
+    },
+    Busy,
+    /// Erases the session, and then answers these requests.
+    Erase(Vec<Ticket>),
+}
+
+#[derive(Debug)]
+pub(crate) enum Response {
+    Result(Value),
+    Error(Error),
+    /// The agent's own response, which needs only the client's id.
+    Agent(Frame),
+}
+
+/// All that follows from one or more events.
+#[derive(Debug, Default)]
+pub(crate) struct Step {
+    pub(crate) actions: Vec<Action>,
+    /// Text for the session's log.
+    pub(crate) log: Vec<u8>,
+    /// The session's memory has changed.
+    pub(crate) save: bool,
+    /// A turn began or ended.
+    pub(crate) touched: bool,
+}
+
+/// A session's state, as users know it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum State {
+    Starting,
+    Running,
+    Waiting,
+    Idle,
+    Asleep,
+}
+
+#[derive(Debug)]
+enum Phase {
+    Asleep,
+    Acquiring,
+    Handshake(Box<Handshake>),
+    Ready,
+    /// The session was deleted, or never came to be.
+    Gone,
+}
+
+/// A spell of idleness. Activity begins a new one, with the same reservation.
+#[derive(Clone, Copy, Debug)]
+struct Idle {
+    spell: u64,
+    reserved_until: Instant,
+}
+
+/// Closes and deletes that wait for the turn to end.
+#[derive(Debug, Default)]
+struct Ending {
+    closes: Vec<Ticket>,
+    deletes: Vec<Ticket>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Machine {
+    id: SessionId,
+    /// `id` as JSON text.
+    id_json: String,
+    spec: Arc<AgentSpec>,
+    limits: Arc<Limits>,
+    memory: Memory,
+    head: Head,
+
+    now: Instant,
+    step: Step,
+    timers: Timers,
+
+    phase: Phase,
+    /// The agent's id for this session, as JSON text.
+    agent_id_json: String,
+    /// The id of the last request to the agent.
+    requests: u64,
+    /// The agent has loaded its session and has had no prompt, so what it says is its replay.
+    muted: bool,
+    /// The sandbox is past `max_lifetime`.
+    retiring: bool,
+    model_failures: u32,
+    idle: Option<Idle>,
+    spells: u64,
+
+    /// The `session/new` that waits for the agent.
+    creating: Option<Ticket>,
+    ending: Option<Ending>,
+    turn: Option<Turn>,
+    queue: VecDeque<Prompt>,
+    calls: Vec<Call>,
+    /// By the number of their entry in the journal.
+    questions: BTreeMap<u64, Question>,
+}
+
+impl Machine {
+    /// A session that is asleep.
+    pub(crate) fn new(
+        id: SessionId,
+        spec: Arc<AgentSpec>,
+        limits: Arc<Limits>,
+        memory: Memory,
+        head: Head,
+        now: Instant,
+    ) -> Self {
+        Self {
+            id,
+            id_json: json!(id).to_string(),
+            spec,
+            limits,
+            memory,
+            head,
+            now,
+            step: Step::default(),
+            timers: Timers::default(),
+            phase: Phase::Asleep,
+            agent_id_json: String::new(),
+            requests: 0,
+            muted: false,
+            retiring: false,
+            model_failures: 0,
+            idle: None,
+            spells: 0,
+            creating: None,
+            ending: None,
+            turn: None,
+            queue: VecDeque::new(),
+            calls: Vec::new(),
+            questions: BTreeMap::new(),
+        }
+    }
+
+    pub(crate) fn handle(&mut self, event: Event, now: Instant) {
+        self.now = now;
+        if matches!(event, Event::Stdout(_) | Event::Stderr(_) | Event::Heartbeat { .. }) {
+            if !self.has_agent() {
+                return;
+            }
+            self.timers.set(Timer::Heartbeat, now + self.spec.lifecycle.heartbeat_timeout);
+        }
+        match event {
+            Event::Request(ticket, request) => self.on_request(ticket, request),
+            Event::Withdraw(ticket) => self.withdraw(ticket),
+            Event::Cancel => self.cancel(),
+            Event::Notify(frame) => self.notify(&frame),
+            Event::Answer { question, frame, subject } => self.answer(question, &frame, &subject),
+            Event::Acquired { restore, born, spent } => self.begin_handshake(restore, born, spent),
+            Event::Gone(error) => self.lose_agent(error),
+            Event::Stdout(lines) => self.on_stdout(lines),
+            Event::Stderr(text) => self.step.log.extend_from_slice(text),
+            Event::Heartbeat { busy: false } => {}
+            Event::Heartbeat { busy: true } | Event::Activity => self.restart_idle_clock(),
+            Event::ModelCall(failure) => self.on_model_call(failure),
+            Event::Evict { spell } => {
+                if self.idle.is_some_and(|idle| idle.spell == spell) {
+                    self.stop_agent(&stopped("it was idle"));
+                }
+            }
+            Event::Shutdown => {
+                self.fail_queue(&Error::shutting_down());
+                self.stop_agent(&Error::shutting_down());
+            }
+            Event::Tick => {
+                while let Some(timer) = self.timers.take_due(now) {
+                    self.on_timer(timer);
+                }
+            }
+        }
+        self.settle();
+    }
+
+    /// What the events since the last call have led to.
+    pub(crate) fn take_step(&mut self) -> Step {
+        std::mem::take(&mut self.step)
+    }
+
+    /// When the next [`Event::Tick`] is due.
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        self.timers.next()
+    }
+
+    pub(crate) fn state(&self) -> State {
+        match self.phase {
+            Phase::Asleep | Phase::Gone => State::Asleep,
+            Phase::Acquiring | Phase::Handshake(_) => State::Starting,
+            Phase::Ready if self.turn.is_none() => State::Idle,
+            Phase::Ready if self.questions.is_empty() => State::Running,
+            Phase::Ready => State::Waiting,
+        }
+    }
+
+    pub(crate) fn is_gone(&self) -> bool {
+        matches!(self.phase, Phase::Gone)
+    }
+
+    pub(crate) fn head(&self) -> Head {
+        self.head
+    }
+
+    pub(crate) fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    pub(crate) fn has_agent(&self) -> bool {
+        matches!(self.phase, Phase::Handshake(_) | Phase::Ready)
+    }
+
+    fn is_ready(&self) -> bool {
+        matches!(self.phase, Phase::Ready)
+    }
+
+    fn on_request(&mut self, ticket: Ticket, request: Request) {
+        match request {
+            _ if self.is_gone() => self.fail(ticket, Error::session_not_found()),
+            Request::Create => self.creating = Some(ticket),
+            Request::Attach { setup, may_wake } => self.attach(ticket, *setup, may_wake),
+            Request::Prompt { frame, origin } => self.enqueue(Prompt { ticket, frame, origin }),
+            Request::Call(frame) => self.accept_call(ticket, frame),
+            Request::Close => {
+                self.cancel();
+                self.ending.get_or_insert_default().closes.push(ticket);
+            }
+            Request::Delete => {
+                self.cancel();
+                self.ending.get_or_insert_default().deletes.push(ticket);
+            }
+        }
+    }
+
+    fn attach(&mut self, ticket: Ticket, setup: Setup, may_wake: bool) {
+        if self.memory.setup != setup {
+            self.memory.setup = setup;
+            self.step.save = true;
+        }
+        self.ask_again();
+        self.respond(ticket, Response::Result(self.memory.settings.to_result()));
+        self.report_dropped_servers();
+        if may_wake {
+            self.wake();
+        }
+    }
+
+    fn withdraw(&mut self, ticket: Ticket) {
+        if self.creating == Some(ticket) {
+            self.stop_agent(&cancelled());
+        }
+        self.withdraw_prompt(ticket);
+        self.withdraw_call(ticket);
+    }
+
+    fn on_timer(&mut self, timer: Timer) {
+        let lifecycle = &self.spec.lifecycle;
+        match timer {
+            Timer::Start => self.lose_agent(agent::start_timed_out(lifecycle.start_timeout)),
+            Timer::Heartbeat => self.lose_agent(agent::unresponsive(lifecycle.heartbeat_timeout)),
+            Timer::Turn => self.cut_turn(Cut::TimedOut),
+            Timer::CancelGrace => self.stop_agent(&stopped("it ignored a cancel")),
+            Timer::Question => self.expire_questions(),
+            Timer::Lifetime => self.retiring = true,
+        }
+    }
+
+    fn on_model_call(&mut self, failure: Option<String>) {
+        self.restart_idle_clock();
+        let Some(failure) = failure else {
+            self.model_failures = 0;
+            return;
+        };
+        self.log(&format!("a model call failed: {failure}"));
+        self.model_failures = self.model_failures.saturating_add(1);
+        if self.model_failures == MODEL_FAILURES_TO_REPORT && self.is_ready() {
+            self.notice(format!(
+                "The model keeps failing: {failure}. The agent may go on retrying."
+            ));
+        }
+    }
+
+    /// Does whatever has become possible. Every event ends here, so no rule has to know who waits.
+    fn settle(&mut self) {
+        while self.turn.is_none() || self.has_deliverable_prompt() {
+            if self.turn.is_none() {
+                self.between_turns();
+                let Some(prompt) = self.queue.pop_front() else { break };
+                self.begin_turn(prompt);
+            } else {
+                // A mode that was set before the prompt must reach the agent before it.
+                self.deliver_calls();
+                self.deliver_prompt();
+            }
+        }
+        self.deliver_calls();
+        if self.creating.is_some() || self.turn.is_some() || !self.calls.is_empty() {
+            self.wake();
+        }
+        self.run_turn_clock();
+
+        match (self.state() == State::Idle, self.idle) {
+            (true, None) => self.begin_spell(self.now + self.spec.lifecycle.reuse_grace),
+            (false, Some(_)) => {
+                self.idle = None;
+                self.step.actions.push(Action::Busy);
+            }
+            _ => {}
+        }
+    }
+
+    fn between_turns(&mut self) {
+        if let Some(Ending { closes, deletes }) = self.ending.take() {
+            self.stop_agent(&stopped("its session was closed"));
+            for ticket in closes {
+                self.respond(ticket, Response::Result(json!({})));
+            }
+            if !deletes.is_empty() {
+                self.fail_queue(&Error::session_not_found());
+                self.phase = Phase::Gone;
+                self.step.actions.push(Action::Erase(deletes));
+            }
+        } else if self.retiring && self.is_ready() {
+            self.stop_agent(&stopped("its sandbox reached max_lifetime"));
+        }
+    }
+
+    fn begin_spell(&mut self, reserved_until: Instant) {
+        self.spells += 1;
+        self.idle = Some(Idle { spell: self.spells, reserved_until });
+        self.step.actions.push(Action::Idle { spell: self.spells, reserved_until });
+    }
+
+    fn restart_idle_clock(&mut self) {
+        if let Some(idle) = self.idle {
+            self.begin_spell(idle.reserved_until);
+        }
+    }
+
+    fn wake(&mut self) {
+        if matches!(self.phase, Phase::Asleep) {
+            self.phase = Phase::Acquiring;
+            self.step.actions.push(Action::Acquire);
+        }
+    }
+
+    /// The agent failed by itself.
+    fn lose_agent(&mut self, mut error: Error) {
+        if !self.is_ready() {
+            error = agent::failed_to_start(error);
+            self.note_failed_start();
+            // Each would only try the same start again.
+            self.fail_queue(&error);
+        }
+        self.stop_agent(&error);
+    }
+
+    /// Puts the session to sleep. Whatever waited for this agent gets `error`.
+    fn stop_agent(&mut self, error: &Error) {
+        if matches!(self.phase, Phase::Asleep | Phase::Gone) {
+            return;
+        }
+        self.log(&error.message);
+        self.step.actions.push(Action::Stop);
+        self.phase = Phase::Asleep;
+        self.timers = Timers::default();
+        (self.idle, self.retiring, self.model_failures) = (None, false, 0);
+
+        self.close_questions(|| Decider::Agent);
+        self.end_turn(Response::Error(error.clone()));
+        self.fail_calls(error);
+        if let Some(ticket) = self.creating.take() {
+            self.phase = Phase::Gone;
+            self.fail(ticket, error.clone());
+        }
+    }
+
+    /// Adds an entry to the journal, and returns its number.
+    fn record(&mut self, kind: Kind, write: impl FnOnce(&mut Vec<u8>)) -> u64 {
+        self.step.record(&mut self.head, kind, write)
+    }
+
+    fn notice(&mut self, text: String) {
+        self.record(Kind::Notice, journal::json(&Notice::new(NoticeSeverity::Warning, text)));
+    }
+
+    fn log(&mut self, text: &str) {
+        self.step.log.extend_from_slice(format!("acpgate: {text}\n").as_bytes());
+    }
+
+    fn respond(&mut self, ticket: Ticket, response: Response) {
+        self.step.actions.push(Action::Respond(ticket, response));
+    }
+
+    fn fail(&mut self, ticket: Ticket, error: Error) {
+        self.respond(ticket, Response::Error(error));
+    }
+
+    fn send(&mut self, line: Vec<u8>) {
+        if self.has_agent() {
+            self.step.actions.push(Action::Send(line));
+        }
+    }
+
+    /// Sends the agent a request of the gateway's own, and returns its id.
+    fn request(&mut self, method: Method, params: &impl serde::Serialize) -> u64 {
+        self.requests += 1;
+        self.send(write::request(self.requests, method, params));
+        self.requests
+    }
+
+    /// Sends the agent a client's request, and returns its new id.
+    fn forward(&mut self, frame: &Frame) -> u64 {
+        self.requests += 1;
+        self.send(frame.splice(Some(&self.requests.to_string()), Some(&self.agent_id_json)));
+        self.requests
+    }
+}
+
+impl Step {
+    fn record(&mut self, head: &mut Head, kind: Kind, write: impl FnOnce(&mut Vec<u8>)) -> u64 {
+        if !matches!(self.actions.last(), Some(Action::Record(_))) {
+            self.actions.push(Action::Record(Page::after(*head)));
+        }
+        if let Some(Action::Record(page)) = self.actions.last_mut() {
+            page.push_with(kind, write);
+            *head = page.head;
+        }
+        head.seq
+    }
+}
+
+fn stopped(why: &str) -> Error {
+    Reason::AgentExited
+        .because(format!("the agent was stopped because {why}"))
+        .retry_after(Duration::ZERO)
+}
+
+fn cancelled() -> Error {
+    Reason::RequestCancelled.because("the request was cancelled")
+}

@@ -1,0 +1,200 @@
+//! The handshake that gives an agent its session: a new one, or the old one as it was set.
+
+use std::time::Duration;
+
+use crate::acp::schema::ErrorCode;
+use serde_json::{Map, Value, json};
+use tokio::time::Instant;
+
+use super::timers::Timer;
+use super::{Machine, Phase, Response};
+use crate::acp::{Frame, Method};
+use crate::session::settings::{Setting, Settings};
+use crate::{Reason, agent};
+
+/// Agents that die while loading a session, in a row, before the session is given up as lost.
+const MAX_FAILED_LOADS: u8 = 2;
+/// How much an agent may say before its session exists.
+const MAX_EARLY: usize = 1024 * 1024;
+
+#[derive(Debug)]
+pub(super) struct Handshake {
+    stage: Stage,
+    /// The id of the request that this stage waits for.
+    awaited: u64,
+    restore: Option<Method>,
+    /// Notifications that came before the session had an id to send them under.
+    early: Vec<Frame>,
+    early_bytes: usize,
+    /// The agent's settings, while they are brought back to what the session had.
+    settings: Settings,
+    tried: Vec<Setting>,
+}
+
+#[derive(Debug)]
+enum Stage {
+    Initialize,
+    Load,
+    New,
+    Apply,
+}
+
+impl Handshake {
+    /// Keeps a notification for later, unless it is an old session's replay.
+    pub(super) fn hold(&mut self, frame: Frame<&str>) {
+        self.early_bytes += frame.text().len();
+        if matches!(self.stage, Stage::New) && self.early_bytes <= MAX_EARLY {
+            self.early.push(frame.into_owned());
+        }
+    }
+}
+
+impl Machine {
+    pub(super) fn begin_handshake(
+        &mut self,
+        restore: Option<Method>,
+        born: Instant,
+        spent: Duration,
+    ) {
+        let lifecycle = &self.spec.lifecycle;
+        self.timers.set(Timer::Start, self.now + lifecycle.start_timeout.saturating_sub(spent));
+        self.timers.set(Timer::Heartbeat, self.now + lifecycle.heartbeat_timeout);
+        self.timers.set(Timer::Lifetime, born + lifecycle.max_lifetime);
+        self.phase = Phase::Handshake(Box::new(Handshake {
+            stage: Stage::Initialize,
+            awaited: 0,
+            restore,
+            early: Vec::new(),
+            early_bytes: 0,
+            settings: Settings::default(),
+            tried: Vec::new(),
+        }));
+        self.enter(Stage::Initialize, Method::Initialize, json!(self.memory.setup.initialize));
+    }
+
+    fn enter(&mut self, stage: Stage, method: Method, params: Value) {
+        let id = self.request(method, &params);
+        if let Phase::Handshake(handshake) = &mut self.phase {
+            (handshake.stage, handshake.awaited, handshake.early_bytes) = (stage, id, 0);
+        }
+    }
+
+    /// Returns whether `id` was the handshake's.
+    pub(super) fn advance_handshake(&mut self, id: u64, response: &Frame<&str>) -> bool {
+        let Phase::Handshake(handshake) = &mut self.phase else { return false };
+        if handshake.awaited != id {
+            return false;
+        }
+        match (&handshake.stage, response.result::<Map<String, Value>>()) {
+            (Stage::Load | Stage::New, Err(error)) if error.code == ErrorCode::AuthRequired => {
+                self.memory.failed_loads = 0;
+                self.lose_agent(agent::refusal(&self.spec, &error));
+            }
+            // The agent has been initialized once already, and need not accept it again.
+            (Stage::Initialize, _) => match handshake.restore {
+                Some(method)
+                    if self.memory.prompted && self.memory.failed_loads < MAX_FAILED_LOADS =>
+                {
+                    let mut params = self.memory.setup.params.clone();
+                    params.insert("sessionId".into(), json!(self.memory.agent_session));
+                    self.enter(Stage::Load, method, params.into());
+                }
+                _ => self.start_afresh(),
+            },
+            (Stage::Load, Ok(result)) => {
+                handshake.settings = Settings::from_result(result);
+                self.apply_next_setting();
+            }
+            (Stage::Load, Err(error)) => {
+                self.log(&format!(
+                    "the agent cannot load its session: {}",
+                    agent::excerpt(&error.message)
+                ));
+                self.start_afresh();
+            }
+            (Stage::New, Ok(mut result)) => match result.remove("sessionId") {
+                Some(Value::String(id)) => {
+                    handshake.settings = Settings::from_result(result);
+                    // It is said to the next prompt, which may come after a restart.
+                    self.memory.context_lost |= std::mem::take(&mut self.memory.prompted);
+                    self.memory.agent_session = Some(id);
+                    self.apply_next_setting();
+                }
+                _ => self.lose_agent(
+                    Reason::AgentStartFailed.because("the agent's new session has no id"),
+                ),
+            },
+            (Stage::New, Err(error)) => self.lose_agent(agent::refusal(&self.spec, &error)),
+            (Stage::Apply, outcome) => {
+                let Some(setting) = handshake.tried.last() else { return true };
+                match outcome {
+                    Ok(result) => handshake.settings.apply(setting, result),
+                    Err(error) => {
+                        let why = agent::excerpt(&error.message);
+                        let text = format!("The session's {setting} could not be set again: {why}");
+                        self.notice(text);
+                    }
+                }
+                self.apply_next_setting();
+            }
+        }
+        true
+    }
+
+    fn start_afresh(&mut self) {
+        self.enter(Stage::New, Method::New, self.memory.setup.params.clone().into());
+    }
+
+    fn apply_next_setting(&mut self) {
+        let Phase::Handshake(handshake) = &mut self.phase else { return };
+        let wanted = self.memory.settings.choices();
+        let next = wanted
+            .into_iter()
+            .find(|setting| !handshake.settings.has(setting) && !handshake.tried.contains(setting));
+        let Some(setting) = next else { return self.finish_handshake() };
+
+        let (method, mut params) = setting.request();
+        params["sessionId"] = json!(self.memory.agent_session);
+        handshake.tried.push(setting);
+        self.enter(Stage::Apply, method, params);
+    }
+
+    fn finish_handshake(&mut self) {
+        let Phase::Handshake(handshake) = std::mem::replace(&mut self.phase, Phase::Ready) else {
+            return;
+        };
+        self.timers.stop(Timer::Start);
+        self.agent_id_json = json!(self.memory.agent_session).to_string();
+        self.muted = self.memory.prompted;
+        self.memory.failed_loads = 0;
+        self.memory.settings.update_from(handshake.settings);
+        self.step.save = true;
+
+        if let Some(ticket) = self.creating.take() {
+            let mut result = self.memory.settings.to_result();
+            result["sessionId"] = json!(self.id);
+            self.respond(ticket, Response::Result(result));
+            self.report_dropped_servers();
+        }
+        for frame in &handshake.early {
+            self.on_notification(frame.borrowed());
+        }
+    }
+
+    /// Counts an agent that died or hung over its old session, so that a session which kills every
+    /// agent can start afresh in the end.
+    pub(super) fn note_failed_start(&mut self) {
+        if matches!(&self.phase, Phase::Handshake(handshake) if matches!(handshake.stage, Stage::Load))
+        {
+            self.memory.failed_loads += 1;
+            self.step.save = true;
+        }
+    }
+
+    pub(super) fn report_dropped_servers(&mut self) {
+        if let dropped @ [_, ..] = &self.memory.setup.dropped_servers[..] {
+            let names = dropped.join(", ");
+            self.notice(format!("These MCP servers run on your machine, so the remote agent cannot use them: {names}."));
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! What a session remembers outside its journal, so that it can be woken. It is stored encrypted.
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
+
+use super::settings::Settings;
+use crate::acp::schema::InitializeRequest;
+use crate::acp::{Frame, Update};
+use crate::sandbox::WORKSPACE;
+use crate::settings::AgentSpec;
+use crate::{Reason, Result};
+
+/// Lists show a title, so it may not be as long as a message.
+const MAX_TITLE: usize = 200;
+/// A setup is held in memory and stored again with each change of the session's record.
+const MAX_SETUP: usize = 1024 * 1024;
+const MAX_CWD: usize = 4096;
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Memory {
+    pub(crate) setup: Setup,
+    /// The agent's own id for the session. It is unset until the session has been created.
+    pub(crate) agent_session: Option<String>,
+    /// That session has had a prompt, so there is something to restore.
+    pub(crate) prompted: bool,
+    /// The conversation could not be restored, and no prompt has been told yet.
+    pub(crate) context_lost: bool,
+    pub(crate) failed_loads: u8,
+    pub(crate) settings: Settings,
+    pub(crate) title: Option<String>,
+}
+
+/// How the latest client set the session up, reduced to what an agent may get.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub(crate) struct Setup {
+    pub(crate) initialize: InitializeRequest,
+    /// For `session/new`, and with a `sessionId` for `session/load`.
+    pub(crate) params: Map<String, Value>,
+    /// The names of the client's stdio MCP servers.
+    pub(crate) dropped_servers: Vec<String>,
+}
+
+impl Setup {
+    /// Reads a new, load or resume request. Also returns the `cwd` as it was sent.
+    pub(crate) fn read(
+        frame: &Frame<&str>,
+        initialize: &InitializeRequest,
+        spec: &AgentSpec,
+    ) -> Result<(Self, String)> {
+        let invalid = |why: &str| Reason::InvalidParams.because(why);
+        if frame.text().len() > MAX_SETUP {
+            return Err(Reason::MessageTooLarge.because("a session's setup may take up to 1 MiB"));
+        }
+        let mut params: Map<String, Value> = frame.params()?;
+        let cwd = match params.insert("cwd".into(), WORKSPACE.into()) {
+            Some(Value::String(cwd)) if cwd.len() <= MAX_CWD => cwd,
+            _ => return Err(invalid("cwd must be a path")),
+        };
+
+        let servers = match params.remove("mcpServers") {
+            Some(Value::Array(servers)) => servers,
+            None | Some(Value::Null) => Vec::new(),
+            Some(_) => return Err(invalid("mcpServers must be a list")),
+        };
+        let (remote, local): (Vec<_>, Vec<_>) = servers
+            .into_iter()
+            .partition(|server| matches!(server["type"].as_str(), Some("http" | "sse")));
+        params.insert("mcpServers".into(), remote.into());
+        let dropped_servers = local
+            .iter()
+            .map(|server| server["name"].as_str().unwrap_or("(unnamed)").into())
+            .collect();
+
+        if let Some(Value::Object(mut meta)) = params.remove("_meta") {
+            meta.retain(|key, _| spec.pass_meta.contains(key));
+            params.extend((!meta.is_empty()).then(|| ("_meta".into(), meta.into())));
+        }
+        // The second names folders on the client's machine.
+        params.remove("sessionId");
+        params.remove("additionalDirectories");
+        Ok((Self { initialize: initialize.clone(), params, dropped_servers }, cwd))
+    }
+}
+
+impl Memory {
+    pub(crate) fn new(setup: Setup) -> Self {
+        Self {
+            setup,
+            agent_session: None,
+            prompted: false,
+            context_lost: false,
+            failed_loads: 0,
+            settings: Settings::default(),
+            title: None,
+        }
+    }
+
+    /// Follows an update of the mode, the options or the title. Returns whether it was readable.
+    pub(super) fn note_update(&mut self, frame: &Frame<&str>) -> bool {
+        #[derive(Deserialize)]
+        struct Params {
+            update: Map<String, Value>,
+        }
+        let Ok(Params { update }) = frame.params() else { return false };
+        match (frame.update(), update.get("title")) {
+            (Update::Info, Some(title)) => self.title = title.as_str().map(shorten),
+            (Update::Info, None) => return false,
+            _ => self.settings.note_update(update),
+        }
+        true
+    }
+
+    /// Names an unnamed session after the first line of a prompt. Returns whether it did.
+    pub(super) fn title_from(&mut self, blocks: &[&RawValue]) -> bool {
+        #[derive(Deserialize)]
+        struct Text {
+            text: String,
+        }
+        if self.title.is_some() {
+            return false;
+        }
+        let text = blocks.iter().find_map(|block| serde_json::from_str::<Text>(block.get()).ok());
+        self.title = text.and_then(|Text { text }| text.trim().lines().next().map(shorten));
+        self.title.is_some()
+    }
+}
+
+fn shorten(title: &str) -> String {
+    title.chars().take(MAX_TITLE).collect()
+}

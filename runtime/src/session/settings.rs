@@ -1,0 +1,139 @@
+//! A session's mode, model and options: followed while it runs, shown on a load, and set again on a
+//! wake, since some agents forget them.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::acp::{Frame, Kind, Method};
+
+/// The agent's answer to `session/new` without its id, kept up to date.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub(crate) struct Settings(Map<String, Value>);
+
+/// One thing that a client can choose, and its value.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Setting {
+    Model(Value),
+    Option { id: Value, value: Value },
+    Mode(Value),
+}
+
+impl Settings {
+    pub(super) fn from_result(result: Map<String, Value>) -> Self {
+        Self(result)
+    }
+
+    pub(super) fn to_result(&self) -> Value {
+        self.0.clone().into()
+    }
+
+    /// Takes over what a newly started agent reports, and keeps what it does not mention.
+    pub(super) fn update_from(&mut self, newer: Self) {
+        self.0.extend(newer.0.into_iter().filter(|(_, value)| !value.is_null()));
+    }
+
+    /// The current choices. A model comes first, because changing it can change the other options.
+    pub(super) fn choices(&self) -> Vec<Setting> {
+        let current = |group: &str, field: &str| self.0.get(group)?.get(field).cloned();
+        let mut options: Vec<_> =
+            self.0.get("configOptions").and_then(Value::as_array).into_iter().flatten().collect();
+        options.sort_by_key(|option| option["category"] != "model");
+        let options = options.into_iter().map(|option| Setting::Option {
+            id: option["id"].clone(),
+            value: option["currentValue"].clone(),
+        });
+
+        let model = current("models", "currentModelId").map(Setting::Model);
+        let mode = current("modes", "currentModeId").map(Setting::Mode);
+        model.into_iter().chain(options).chain(mode).collect()
+    }
+
+    pub(super) fn has(&self, setting: &Setting) -> bool {
+        self.choices().contains(setting)
+    }
+
+    /// Follows a setting that the agent accepted with `result`.
+    pub(super) fn apply(&mut self, setting: &Setting, result: Map<String, Value>) {
+        match setting {
+            Setting::Model(id) => self.choose("models", "currentModelId", "model", id),
+            Setting::Mode(id) => self.choose("modes", "currentModeId", "mode", id),
+            Setting::Option { .. } => self.note_update(result),
+        }
+    }
+
+    /// Follows a client's request and the agent's response. Returns whether they changed a setting.
+    pub(super) fn note_call(&mut self, request: &Frame, response: &Frame<&str>) -> bool {
+        let field = |name: &str| {
+            request.params::<Value>().map_or(Value::Null, |params| params[name].clone())
+        };
+        let setting = match request.kind() {
+            Kind::Request(Method::SetMode) => Setting::Mode(field("modeId")),
+            Kind::Request(Method::SetModel) => Setting::Model(field("modelId")),
+            Kind::Request(Method::SetConfigOption) => {
+                Setting::Option { id: field("configId"), value: field("value") }
+            }
+            _ => return false,
+        };
+        response.result().map(|result| self.apply(&setting, result)).is_ok()
+    }
+
+    /// Follows a message that holds a `currentModeId` or a list of `configOptions`.
+    pub(super) fn note_update(&mut self, mut update: Map<String, Value>) {
+        if let Some(mode) = update.get("currentModeId") {
+            self.choose("modes", "currentModeId", "mode", mode);
+        }
+        if let Some(Value::Array(options)) = update.remove("configOptions") {
+            for (group, field, category) in
+                [("modes", "currentModeId", "mode"), ("models", "currentModelId", "model")]
+            {
+                if let Some(option) = options.iter().find(|option| option["category"] == category) {
+                    self.choose(group, field, category, &option["currentValue"]);
+                }
+            }
+            self.0.insert("configOptions".into(), options.into());
+        }
+    }
+
+    /// An agent may show one choice both in its own group and as an option. They must not disagree,
+    /// or a wake would set one and then undo it with the other.
+    fn choose(&mut self, group: &str, field: &str, category: &str, value: &Value) {
+        if let Some(Value::Object(group)) = self.0.get_mut(group) {
+            group.insert(field.into(), value.clone());
+        }
+        let options = self.0.get_mut("configOptions").and_then(Value::as_array_mut);
+        if let Some(option) =
+            options.into_iter().flatten().find(|option| option["category"] == category)
+        {
+            option["currentValue"] = value.clone();
+        }
+    }
+}
+
+impl Setting {
+    /// The request that chooses it, without the `sessionId`.
+    pub(super) fn request(&self) -> (Method, Value) {
+        match self {
+            Self::Model(id) => (Method::SetModel, json!({ "modelId": id })),
+            Self::Mode(id) => (Method::SetMode, json!({ "modeId": id })),
+            Self::Option { id, value: Value::Bool(value) } => (
+                Method::SetConfigOption,
+                json!({ "configId": id, "type": "boolean", "value": value }),
+            ),
+            Self::Option { id, value } => {
+                (Method::SetConfigOption, json!({ "configId": id, "value": value }))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Setting {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Model(id) => write!(f, "model {id}"),
+            Self::Mode(id) => write!(f, "mode {id}"),
+            Self::Option { id, .. } => write!(f, "option {id}"),
+        }
+    }
+}

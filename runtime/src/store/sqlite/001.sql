@@ -1,0 +1,38 @@
+CREATE TABLE sessions (
+    id         BLOB PRIMARY KEY,
+    issuer     TEXT NOT NULL,
+    tenant     TEXT NOT NULL,
+    subject    TEXT NOT NULL,
+    agent      TEXT NOT NULL,
+    folder     BLOB NOT NULL,
+    cwd        TEXT NOT NULL,
+    title      TEXT,
+    updated_at INTEGER NOT NULL,
+    sealed     BLOB NOT NULL
+) STRICT;
+CREATE INDEX sessions_by_owner ON sessions (tenant, subject, agent, updated_at, id);
+
+-- A row holds the entries first_seq to last_seq. A session's last row is also its head, so a
+-- commit in a turn touches no other table.
+CREATE TABLE journal (
+    session     BLOB NOT NULL,
+    first_seq   INTEGER NOT NULL,
+    last_seq    INTEGER NOT NULL,
+    total_bytes INTEGER NOT NULL,
+    open_turn   INTEGER,
+    link_offset INTEGER NOT NULL,
+    size        INTEGER NOT NULL,
+    body        BLOB NOT NULL
+) STRICT;
+CREATE UNIQUE INDEX journal_by_session ON journal (session, last_seq);
+
+-- `ends_at` is the position of the piece's end in the session's whole log.
+CREATE TABLE logs (
+    session BLOB NOT NULL,
+    ends_at INTEGER NOT NULL,
+    text    BLOB NOT NULL
+) STRICT;
+CREATE UNIQUE INDEX logs_by_session ON logs (session, ends_at);
+
+-- Deleted sessions whose journals are still being removed, a part at a time.
+CREATE TABLE erasures (session BLOB PRIMARY KEY) STRICT;

@@ -1,0 +1,153 @@
+//! The store of a single machine: one SQLite file, with one writer.
+
+mod queries;
+mod sync;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use rusqlite::Connection;
+
+use super::{Change, Query, Record, Row, Store, Summary};
+use crate::journal::Head;
+use crate::{Context, Error, Reason, Result, SessionId};
+
+/// The store's version is the number of these that it has run.
+const MIGRATIONS: &[&str] = &[include_str!("001.sql")];
+/// A commit up to this size only copies to the page cache, which is quicker than waking a thread.
+const INLINE: usize = 512 * 1024;
+
+type Shared = Arc<Mutex<Connection>>;
+
+pub(crate) struct Sqlite {
+    writer: Shared,
+    reader: Shared,
+    max_log: u64,
+    _syncer: sync::Syncer,
+}
+
+impl Sqlite {
+    pub(crate) fn open(path: &Path, max_log: u64) -> Result<Self> {
+        let mut writer = connect(path).map_err(failure)?;
+        migrate(&mut writer)?;
+        while queries::erase_some(&mut writer).map_err(failure)? {}
+        let writer = Arc::new(Mutex::new(writer));
+        Ok(Self {
+            _syncer: sync::Syncer::start(path, connect(path).map_err(failure)?, writer.clone())
+                .or_fail(Reason::StoreFailed, "the store cannot be opened")?,
+            reader: Arc::new(Mutex::new(connect(path).map_err(failure)?)),
+            writer,
+            max_log,
+        })
+    }
+}
+
+fn connect(path: &Path) -> rusqlite::Result<Connection> {
+    let connection = Connection::open(path)?;
+    connection.busy_timeout(Duration::from_secs(5))?;
+    connection.execute_batch(
+        "PRAGMA journal_mode = WAL;
+         PRAGMA synchronous = NORMAL;
+         PRAGMA wal_autocheckpoint = 0;
+         PRAGMA secure_delete = ON;
+         PRAGMA cache_size = -1024;",
+    )?;
+    Ok(connection)
+}
+
+fn migrate(connection: &mut Connection) -> Result<()> {
+    let transaction = connection.transaction().map_err(failure)?;
+    let version: u32 =
+        transaction.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failure)?;
+    let missing = MIGRATIONS.get(version as usize..).ok_or_else(|| {
+        Reason::StoreFailed
+            .because(format!("the store has version {version}, so it needs a newer acpgate"))
+    })?;
+    missing
+        .iter()
+        .try_for_each(|migration| transaction.execute_batch(migration))
+        .and_then(|()| transaction.pragma_update(None, "user_version", MIGRATIONS.len() as u32))
+        .and_then(|()| transaction.commit())
+        .map_err(failure)
+}
+
+fn failure(error: rusqlite::Error) -> Error {
+    let message = match error.sqlite_error_code() {
+        Some(rusqlite::ErrorCode::DiskFull) => "the gateway's disk is full",
+        _ => "the gateway's store failed",
+    };
+    Reason::StoreFailed.because(message).with_detail(error)
+}
+
+async fn on_thread<T: Send + 'static>(
+    connection: &Shared,
+    work: impl FnOnce(&mut Connection) -> rusqlite::Result<T> + Send + 'static,
+) -> Result<T> {
+    let connection = connection.clone();
+    let done = tokio::task::spawn_blocking(move || work(&mut connection.lock())).await;
+    done.or_fail(Reason::Internal, "the gateway's store failed")?.map_err(failure)
+}
+
+#[async_trait]
+impl Store for Sqlite {
+    async fn commit(&self, changes: Vec<Change>) -> Result<()> {
+        let max_log = self.max_log;
+        if changes.iter().map(Change::size).sum::<usize>() <= INLINE
+            && let Some(mut writer) = self.writer.try_lock()
+        {
+            return queries::commit(&mut writer, &changes, max_log).map_err(failure);
+        }
+        on_thread(&self.writer, move |db| queries::commit(db, &changes, max_log)).await
+    }
+
+    async fn session(&self, id: SessionId) -> Result<Option<(Record, Head)>> {
+        on_thread(&self.reader, move |db| queries::session(db, id)).await
+    }
+
+    async fn list(&self, query: Query) -> Result<Vec<Summary>> {
+        on_thread(&self.reader, move |db| queries::list(db, &query)).await
+    }
+
+    async fn read(&self, id: SessionId, seq: u64, bytes: usize) -> Result<Vec<Row>> {
+        on_thread(&self.reader, move |db| queries::read(db, id, seq, bytes)).await
+    }
+
+    async fn log(&self, id: SessionId) -> Result<Vec<u8>> {
+        let mut log = on_thread(&self.reader, move |db| queries::log(db, id)).await?;
+        log.drain(..log.len().saturating_sub(self.max_log as usize));
+        Ok(log)
+    }
+
+    async fn erase(&self, id: SessionId) -> Result<()> {
+        on_thread(&self.writer, move |db| queries::begin_erasure(db, id)).await?;
+        while on_thread(&self.writer, queries::erase_some).await? {}
+        Ok(())
+    }
+
+    async fn ping(&self) -> Result<()> {
+        self.session(SessionId([0; 16])).await.map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    super::super::contract::suite!(|dir: &Path, max_log| Sqlite::open(
+        &dir.join("store.db"),
+        max_log
+    )
+    .unwrap());
+
+    #[test]
+    fn a_store_from_a_newer_release_is_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("store.db");
+        connect(&path).unwrap().pragma_update(None, "user_version", 99).unwrap();
+        let error = Sqlite::open(&path, 1).err().unwrap();
+        assert!(error.message.contains("version 99"), "{error}");
+    }
+}

@@ -1,0 +1,166 @@
+//! The SQL.
+
+use rusqlite::{Connection, OptionalExtension, Result, params};
+
+use crate::id::FolderId;
+use crate::journal::Head;
+use crate::store::{Change, Query, Record, Row, Summary};
+use crate::{Owner, SessionId};
+
+/// How many rows one step of an erasure removes, while commits wait.
+const ERASE_STEP: usize = 128;
+
+pub(super) fn commit(db: &mut Connection, changes: &[Change], max_log: u64) -> Result<()> {
+    // `Connection::transaction` would compile BEGIN and COMMIT anew each time.
+    db.prepare_cached("BEGIN IMMEDIATE")?.execute([])?;
+    let result = changes
+        .iter()
+        .try_for_each(|change| apply(db, change, max_log))
+        .and_then(|()| db.prepare_cached("COMMIT")?.execute([]).map(drop));
+    if !db.is_autocommit() {
+        db.execute_batch("ROLLBACK")?;
+    }
+    result
+}
+
+fn apply(db: &Connection, change: &Change, max_log: u64) -> Result<()> {
+    let session = change.session.0;
+    if let Some(record) = &change.record {
+        let Record { owner, agent, folder, summary, sealed } = &**record;
+        db.prepare_cached(
+            "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+             ON CONFLICT (id) DO UPDATE
+             SET title = excluded.title, updated_at = excluded.updated_at, sealed = excluded.sealed",
+        )?
+        .execute(params![
+            session, owner.issuer, owner.tenant, owner.subject, agent, folder.0,
+            summary.cwd, summary.title, summary.updated_at, sealed,
+        ])?;
+    }
+    for Row { first, head, size, body } in &change.rows {
+        db.prepare_cached("INSERT INTO journal VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?.execute(
+            params![
+                session,
+                first,
+                head.seq,
+                head.bytes,
+                head.open_turn,
+                change.link_offset,
+                size,
+                body,
+            ],
+        )?;
+    }
+    if !change.log.is_empty() {
+        let ends_at: u64 = db
+            .prepare_cached(
+                "INSERT INTO logs SELECT ?1, coalesce(max(ends_at), 0) + length(?2), ?2
+                 FROM logs WHERE session = ?1 RETURNING ends_at",
+            )?
+            .query_one(params![session, change.log], |row| row.get(0))?;
+        db.prepare_cached("DELETE FROM logs WHERE session = ? AND ends_at <= ?")?
+            .execute(params![session, ends_at.saturating_sub(max_log)])?;
+    }
+    Ok(())
+}
+
+pub(super) fn session(db: &Connection, id: SessionId) -> Result<Option<(Record, Head)>> {
+    db.prepare_cached(
+        "SELECT sessions.*, coalesce(last_seq, 0) AS last_seq, coalesce(total_bytes, 0) AS total_bytes, open_turn
+         FROM sessions LEFT JOIN journal
+           ON session = id AND last_seq = (SELECT max(last_seq) FROM journal WHERE session = ?1)
+         WHERE id = ?1",
+    )?
+    .query_one([id.0], |row| {
+        let record = Record {
+            owner: Owner { issuer: row.get("issuer")?, tenant: row.get("tenant")?, subject: row.get("subject")? },
+            agent: row.get("agent")?,
+            folder: FolderId(row.get("folder")?),
+            summary: summary(row)?,
+            sealed: row.get("sealed")?,
+        };
+        Ok((record, head(row)?))
+    })
+    .optional()
+}
+
+pub(super) fn list(db: &Connection, query: &Query) -> Result<Vec<Summary>> {
+    let Query { owner, agent, cwd, after, limit } = query;
+    let (updated_at, id) = after.map_or((i64::MAX, [0; 16]), |(at, id)| (at as i64, id.0));
+    db.prepare_cached(
+        "SELECT id, cwd, title, updated_at FROM sessions
+         WHERE issuer = ?1 AND tenant = ?2 AND subject = ?3 AND agent = ?4
+           AND (?5 IS NULL OR cwd = ?5) AND (updated_at, id) < (?6, ?7)
+         ORDER BY updated_at DESC, id DESC LIMIT ?8",
+    )?
+    .query_map(
+        params![owner.issuer, owner.tenant, owner.subject, agent, cwd, updated_at, id, limit],
+        summary,
+    )?
+    .collect()
+}
+
+pub(super) fn read(db: &Connection, id: SessionId, seq: u64, bytes: usize) -> Result<Vec<Row>> {
+    let mut statement = db.prepare_cached(
+        "SELECT * FROM journal WHERE session = ? AND last_seq >= ? ORDER BY last_seq",
+    )?;
+    let mut found = statement.query(params![id.0, seq])?;
+    let (mut rows, mut total) = (Vec::new(), 0);
+    while total < bytes
+        && let Some(row) = found.next()?
+    {
+        let row = Row {
+            first: row.get("first_seq")?,
+            head: head(row)?,
+            size: row.get("size")?,
+            body: row.get("body")?,
+        };
+        total += row.size;
+        rows.push(row);
+    }
+    Ok(rows)
+}
+
+pub(super) fn log(db: &Connection, id: SessionId) -> Result<Vec<u8>> {
+    let mut statement =
+        db.prepare_cached("SELECT text FROM logs WHERE session = ? ORDER BY ends_at")?;
+    let pieces: Result<Vec<Vec<u8>>> = statement.query_map([id.0], |row| row.get(0))?.collect();
+    Ok(pieces?.concat())
+}
+
+pub(super) fn begin_erasure(db: &mut Connection, id: SessionId) -> Result<()> {
+    let transaction = db.transaction()?;
+    transaction.execute("DELETE FROM sessions WHERE id = ?", [id.0])?;
+    transaction.execute("DELETE FROM logs WHERE session = ?", [id.0])?;
+    transaction.execute("INSERT OR IGNORE INTO erasures VALUES (?)", [id.0])?;
+    transaction.commit()
+}
+
+/// Removes a part of the deleted sessions' journals. Returns whether there may be more.
+pub(super) fn erase_some(db: &mut Connection) -> Result<bool> {
+    let removed = db.execute(
+        "DELETE FROM journal WHERE rowid IN (SELECT rowid FROM journal WHERE session IN erasures LIMIT ?)",
+        [ERASE_STEP],
+    )?;
+    if removed < ERASE_STEP {
+        db.execute("DELETE FROM erasures", [])?;
+    }
+    Ok(removed == ERASE_STEP)
+}
+
+fn summary(row: &rusqlite::Row) -> Result<Summary> {
+    Ok(Summary {
+        id: SessionId(row.get("id")?),
+        cwd: row.get("cwd")?,
+        title: row.get("title")?,
+        updated_at: row.get("updated_at")?,
+    })
+}
+
+fn head(row: &rusqlite::Row) -> Result<Head> {
+    Ok(Head {
+        seq: row.get("last_seq")?,
+        bytes: row.get("total_bytes")?,
+        open_turn: row.get("open_turn")?,
+    })
+}

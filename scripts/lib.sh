@@ -1,0 +1,99 @@
+# shellcheck shell=bash
+# What the other scripts share: installing what is missing, and a Docker daemon for tests.
+
+set -euo pipefail
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+CACHE=$ROOT/.cache
+TARGET=${CARGO_TARGET_DIR:-$ROOT/target}
+PATH=$CACHE/node/bin:$PATH:/usr/sbin:/sbin
+# Short, because the daemon's socket paths lie below it.
+DOCKER_DIR=/var/lib/acpgate-test-docker
+
+say() { echo "==> $*" >&2; }
+die() { echo "error: $*" >&2; exit 1; }
+has() { command -v "$1" >/dev/null; }
+
+# install_for COMMAND:PACKAGE...: installs the Debian package of each command that is missing.
+install_for() {
+    local pair packages=() as_root=()
+    for pair in "$@"; do has "${pair%%:*}" || packages+=("${pair#*:}"); done
+    ((${#packages[@]})) || return 0
+    ((EUID == 0)) || as_root=(sudo)
+    if ! has apt-get || ! has "${as_root[0]:-apt-get}"; then
+        say "Please install: ${packages[*]}"
+        return 1
+    fi
+    say "Installing with ${as_root[*]:+sudo }apt-get: ${packages[*]}"
+    local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+    "${apt[@]}" update >&2 && "${apt[@]}" install -y --no-install-recommends "${packages[@]}" >/dev/null
+}
+
+install_build_tools() {
+    has cargo || die "Rust is needed: https://rustup.rs"
+    install_for cc:gcc c++:g++ make:make cmake:cmake || die "the build needs these tools"
+}
+
+# Node 22 from conda-forge, in the cache folder.
+install_own_node() {
+    [[ -x $CACHE/node/bin/node ]] && return
+    has micromamba || { say "Please install Node 22, or micromamba to fetch it"; return 1; }
+    say "Installing Node 22 from conda-forge into $CACHE/node"
+    micromamba create -q -y -p "$CACHE/node" -c conda-forge nodejs=22 >&2
+}
+
+install_node() {
+    has node && node -e 'process.exit(parseInt(process.versions.node) < 22 ? 1 : 0)' && return
+    install_own_node
+}
+
+# The outside clients, the mock model and the linters, at the versions that tests/interop pins.
+install_interop() {
+    local from=$ROOT/tests/interop
+    install_node && install_for python3:python3 || return
+    if ! cmp -s "$from/package-lock.json" "$from/node_modules/.installed"; then
+        say "Installing the npm packages of tests/interop"
+        npm ci --prefix "$from" --ignore-scripts --loglevel=error >&2 || return
+        cp "$from/package-lock.json" "$from/node_modules/.installed"
+    fi
+    if ! cmp -s "$from/requirements.txt" "$CACHE/python/installed"; then
+        say "Installing the Python packages of tests/interop into $CACHE/python"
+        python3 -c 'import ensurepip' 2>/dev/null || install_for no-ensurepip:python3-venv || return
+        python3 -m venv "$CACHE/python" && "$CACHE/python/bin/pip" install -q -r "$from/requirements.txt" >&2 || return
+        cp "$from/requirements.txt" "$CACHE/python/installed"
+    fi
+}
+
+# Static, so that it runs in an empty image and on any host.
+build_scripted_agent() {
+    cargo rustc -q --locked --release -p scripted-agent -- -C target-feature=+crt-static
+    install -D -m 755 "$TARGET/release/scripted-agent" "$CACHE/bin/scripted-agent.new"
+    mv "$CACHE/bin/scripted-agent"{.new,}
+}
+
+docker_answers() { has docker && docker version >/dev/null 2>&1; }
+
+# Uses the Docker that is there. Otherwise root gets a private daemon, until the script ends. It has
+# no bridge and leaves the firewall alone, since sandboxes have no network.
+use_docker() {
+    docker_answers && return
+    ((EUID == 0)) || { say "Docker does not answer, and only root can start a daemon"; return 1; }
+    install_for dockerd:docker.io || return
+    export DOCKER_HOST=unix://$DOCKER_DIR/docker.sock
+    docker_answers && return
+
+    say "Starting a private Docker daemon in $DOCKER_DIR"
+    install -d -m 755 "$DOCKER_DIR"
+    rm -rf "$DOCKER_DIR/exec" "$DOCKER_DIR/docker.pid"
+    echo '{}' >"$DOCKER_DIR/daemon.json"
+    dockerd --host "$DOCKER_HOST" --config-file "$DOCKER_DIR/daemon.json" --pidfile "$DOCKER_DIR/docker.pid" \
+        --data-root "$DOCKER_DIR/data" --exec-root "$DOCKER_DIR/exec" \
+        --bridge none --iptables=false --ip6tables=false --ip-forward=false \
+        </dev/null >"$DOCKER_DIR/log" 2>&1 &
+    DOCKER_PID=$!
+    trap 'kill "$DOCKER_PID" && wait "$DOCKER_PID"' EXIT
+    local deadline=$((SECONDS + 60))
+    until docker_answers; do
+        ((SECONDS < deadline)) || die "the daemon did not start; see $DOCKER_DIR/log"
+        sleep 0.2
+    done
+}

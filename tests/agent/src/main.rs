@@ -1,0 +1,168 @@
+//! An ACP agent that does what its prompt says, one command to a line. See `script` for them.
+//!
+//! Its environment sets how it starts: `START_MS` delays it, and `QUIRK` is one of `no-load`,
+//! `fail-load`, `crash-load`, `resume-only`, `login`, `hang-new` and `early`.
+
+mod script;
+
+use std::io::{self, BufRead, Write};
+use std::sync::mpsc::{self, SyncSender};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use serde_json::{Value, json};
+
+/// The agent's own id for its session. No client should ever see it.
+const SESSION: &str = "agents-own-id";
+
+fn main() {
+    let mut arguments = env::args().skip(1);
+    if let Some(errand) = arguments.next() {
+        return script::run_errand(&errand, arguments.next());
+    }
+    thread::sleep(Duration::from_millis(env::var("START_MS").map_or(0, |ms| script::number(&ms))));
+
+    let mut agent = Agent { quirk: env::var("QUIRK").unwrap_or_default(), ..Agent::default() };
+    for line in io::stdin().lock().lines().map_while(Result::ok) {
+        agent.receive(serde_json::from_str(&line).expect("the gateway sends whole messages"));
+    }
+}
+
+#[derive(Default)]
+struct Agent {
+    quirk: String,
+    /// The latest parameters of each method. Like some real agents, it keeps no mode over a restart.
+    received: Arc<Mutex<Value>>,
+    /// Takes cancels and answers to the current turn.
+    turn: Option<SyncSender<Value>>,
+}
+
+impl Agent {
+    fn receive(&mut self, message: Value) {
+        let (id, params) = (&message["id"], &message["params"]);
+        let method = message["method"].as_str().unwrap_or_default();
+        if method != "session/prompt" {
+            self.received.lock().expect("no panic")[method] = params.clone();
+        }
+        let outcome = match (method, self.quirk.as_str()) {
+            ("initialize", quirk) => Ok(json!({
+                "protocolVersion": 1,
+                "agentInfo": { "name": "scripted", "version": "1" },
+                "authMethods": [{ "id": "login", "name": "Log in" }],
+                "agentCapabilities": {
+                    "loadSession": !matches!(quirk, "no-load" | "resume-only"),
+                    "promptCapabilities": { "image": true },
+                    "sessionCapabilities": { "fork": {}, "resume": (quirk == "resume-only").then(|| json!({})) },
+                },
+            })),
+            ("session/new", "login") => Err((-32000, "Authentication required")),
+            ("session/new", "hang-new") | ("_never", _) => return,
+            ("session/new", quirk) => {
+                if quirk == "early" {
+                    update(
+                        json!({ "sessionUpdate": "available_commands_update", "availableCommands": [] }),
+                    );
+                }
+                fs::remove_file(history()).ok();
+                let mut result = settings("small");
+                result["sessionId"] = SESSION.into();
+                Ok(result)
+            }
+            _ if !params["sessionId"].is_null() && params["sessionId"] != SESSION => {
+                Err((-32002, "not my session"))
+            }
+            ("session/load", "crash-load") => std::process::exit(3),
+            ("session/load", "fail-load") => Err((-32603, "the session file is damaged")),
+            ("session/load", _) => {
+                fs::read_to_string(history())
+                    .unwrap_or_default()
+                    .lines()
+                    .for_each(|line| say(&format!("replayed {line}")));
+                Ok(settings("small"))
+            }
+            ("session/resume", _) => Ok(settings("small")),
+            ("session/set_mode", _) => Ok(json!({})),
+            ("session/set_config_option", _) => Ok(
+                json!({ "configOptions": settings(params["value"].as_str().unwrap_or_default())["configOptions"] }),
+            ),
+            ("session/prompt", _) if params["prompt"][0]["text"] == "" => {
+                Ok(json!({ "stopReason": "end_turn" }))
+            }
+            ("session/prompt", _) => {
+                return self.begin_turn(
+                    id.clone(),
+                    params["prompt"][0]["text"].as_str().unwrap_or_default().into(),
+                );
+            }
+            ("_echo", _) => Ok(json!({ "extra": params["extra"] })),
+            ("$/cancel_request", _) => {
+                return send(
+                    json!({ "id": params["requestId"], "error": { "code": -32800, "message": "withdrawn" } }),
+                );
+            }
+            ("session/cancel" | "", _) => {
+                return drop(self.turn.as_ref().map(|turn| turn.try_send(message)));
+            }
+            _ if id.is_null() => return,
+            _ => Err((-32601, "Method not found")),
+        };
+        send(match outcome {
+            Ok(result) => json!({ "id": id, "result": result }),
+            Err((code, message)) => {
+                json!({ "id": id, "error": { "code": code, "message": message } })
+            }
+        });
+    }
+
+    fn begin_turn(&mut self, id: Value, prompt: String) {
+        let (sender, inbox) = mpsc::sync_channel(256);
+        self.turn = Some(sender);
+        let turn = script::Turn { inbox, received: self.received.clone() };
+        thread::spawn(move || {
+            let stop_reason =
+                prompt.lines().try_for_each(|line| turn.obey(line)).err().unwrap_or("end_turn");
+            send(json!({ "id": id, "result": { "stopReason": stop_reason } }));
+        });
+    }
+}
+
+fn settings(model: &str) -> Value {
+    let choices = |id: &str, names: [&str; 2]| names.map(|name| json!({ id: name, "name": name }));
+    json!({
+        "modes": { "currentModeId": "code", "availableModes": choices("id", ["code", "plan"]) },
+        "configOptions": [{
+            "id": "model", "name": "Model", "category": "model", "type": "select",
+            "currentValue": model, "options": choices("value", ["small", "large"]),
+        }],
+    })
+}
+
+/// Where it keeps what it is told to remember.
+fn history() -> String {
+    format!("{}/history", env::var("HOME").unwrap_or_default())
+}
+
+fn say(text: &str) {
+    update(
+        json!({ "sessionUpdate": "agent_message_chunk", "content": { "type": "text", "text": text } }),
+    );
+}
+
+fn update(update: Value) {
+    send(
+        json!({ "method": "session/update", "params": { "sessionId": SESSION, "update": update } }),
+    );
+}
+
+fn send(mut message: Value) {
+    message["jsonrpc"] = "2.0".into();
+    print_line(format!("{message}\n").as_bytes());
+}
+
+/// One write for each line, as real agents do.
+fn print_line(line: &[u8]) {
+    if io::stdout().write_all(line).is_err() {
+        std::process::exit(0);
+    }
+}
