@@ -55,6 +55,7 @@ impl Agent {
         held: impl Send + Sync + 'static,
         id: SandboxId,
     ) -> Result<Self> {
+        sandboxes.check_reserve()?;
         sandboxes.prepare(spec).await?;
         let born = Instant::now();
         let limit = spec.lifecycle.start_timeout;

@@ -60,10 +60,9 @@ impl Runtime {
         let (budget, limits) = (Budget::new(limits.messages_in_flight), Arc::new(limits));
         let sandboxes =
             Sandboxes::open(&data_dir, backend, limits.clone(), budget.clone(), egress).await?;
-        if let Err(error) = sandboxes.recover().await {
-            sandboxes.settle().await;
-            return Err(error);
-        }
+        let recovered = sandboxes.recover().await;
+        sandboxes.settle().await;
+        recovered?;
 
         let agents: BTreeMap<_, _> =
             agents.into_iter().map(|spec| (spec.name.clone(), Arc::new(spec))).collect();

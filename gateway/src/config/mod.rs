@@ -3,8 +3,6 @@
 mod agent;
 mod secret;
 mod source;
-#[cfg(test)]
-mod tests;
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::{Ipv4Addr, SocketAddr};

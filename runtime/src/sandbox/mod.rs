@@ -115,7 +115,6 @@ impl Sandboxes {
         held: impl Send + Sync + 'static,
         id: SandboxId,
     ) -> Result<(Arc<Sandbox>, Link)> {
-        self.check_reserve()?;
         let is_new = folder.is_none();
         let folder = folder.unwrap_or_else(|| self.folder(FolderId::random()));
         let occupancy = Arc::new(Occupancy::new(id, spec.name.clone(), self.limits.model_calls));

@@ -81,7 +81,7 @@ impl Sandboxes {
     }
 
     /// Refuses if the free space that is kept for the store is all that is left.
-    pub(super) fn check_reserve(&self) -> Result<()> {
+    pub(crate) fn check_reserve(&self) -> Result<()> {
         let disk = rustix::fs::statvfs(&self.layout.root)
             .or_fail(Reason::Internal, "the disk cannot be measured")?;
         if disk.f_bavail.saturating_mul(disk.f_frsize) < self.limits.disk_reserve.as_u64() {

@@ -1,7 +1,7 @@
 //! An ACP agent that does what its prompt says, one command to a line. See `script` for them.
 //!
 //! Its environment sets how it starts: `START_MS` delays it, and `QUIRK` is one of `no-load`,
-//! `fail-load`, `crash-load`, `resume-only`, `login`, `hang-new` and `early`.
+//! `fail-load`, `crash-load`, `resume-only`, `login`, `hang-new`, `early` and `eager`.
 
 mod script;
 
@@ -24,6 +24,9 @@ fn main() {
     thread::sleep(Duration::from_millis(env::var("START_MS").map_or(0, |ms| script::number(&ms))));
 
     let mut agent = Agent { quirk: env::var("QUIRK").unwrap_or_default(), ..Agent::default() };
+    if agent.quirk == "eager" {
+        script::call_model("POST", "/v1/messages {}", |text| drop(script::append("answer", text)));
+    }
     for line in io::stdin().lock().lines().map_while(Result::ok) {
         agent.receive(serde_json::from_str(&line).expect("the gateway sends whole messages"));
     }

@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::process::{Command, Stdio};
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
@@ -63,8 +63,12 @@ impl Turn {
             "received" => say(&self.received.lock().expect("no panic")[rest].to_string()),
             "connect" => say(&outcome(TcpStream::connect(rest).map(|_| "connected"))),
             // `model METHOD PATH BODY`: says the response as it arrives.
-            "model" => {
-                call_model(first, second).unwrap_or_else(|error| say(&format!("error: {error}")))
+            "model" => call_model(first, second, say),
+            // `background COMMAND`: runs it on a thread, and goes on.
+            "background" => {
+                let turn = Self { inbox: mpsc::sync_channel(0).1, received: self.received.clone() };
+                let line = rest.to_owned();
+                thread::spawn(move || turn.obey(&line));
             }
 
             // `request METHOD PARAMS`: says the response.
@@ -141,7 +145,11 @@ fn question(id: &str, kinds: &str) {
     send(json!({ "id": id, "method": "session/request_permission", "params": params }));
 }
 
-fn call_model(method: &str, rest: &str) -> io::Result<()> {
+pub(crate) fn call_model(method: &str, rest: &str, tell: impl Fn(&str)) {
+    exchange(method, rest, &tell).unwrap_or_else(|error| tell(&format!("error: {error}")));
+}
+
+fn exchange(method: &str, rest: &str, tell: impl Fn(&str)) -> io::Result<()> {
     let (path, body) = rest.split_once(' ').unwrap_or((rest, ""));
     let url = env::var("MODEL_URL").unwrap_or_default();
     let (address, prefix) = url.trim_start_matches("http://").split_once('/').unwrap_or_default();
@@ -151,10 +159,11 @@ fn call_model(method: &str, rest: &str) -> io::Result<()> {
         "{method} /{prefix}{path} HTTP/1.1\r\nhost: {address}\r\n{headers}\r\ncontent-length: {}\r\n\r\n{body}",
         body.len()
     );
-    stream.write_all(request.as_bytes())?;
+    // A refusal can come before all of the request has gone.
+    stream.write_all(request.as_bytes()).ok();
     let mut buffer = [0; 16 * 1024];
     while let count @ 1.. = stream.read(&mut buffer)? {
-        say(&String::from_utf8_lossy(&buffer[..count]));
+        tell(&String::from_utf8_lossy(&buffer[..count]));
     }
     Ok(())
 }
@@ -180,7 +189,7 @@ pub(crate) fn run_errand(errand: &str, argument: Option<String>) {
     }
 }
 
-fn append(path: &str, text: &str) -> io::Result<()> {
+pub(crate) fn append(path: &str, text: &str) -> io::Result<()> {
     fs::File::options().create(true).append(true).open(path)?.write_all(text.as_bytes())
 }
 

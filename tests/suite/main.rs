@@ -1,0 +1,24 @@
+//! Black-box tests of the `acpgate` binary. `scripts/test` provides what they need.
+//!
+//! They run on the backend that `ACPGATE_TEST_BACKEND` names. The modules `docker`, `pull`, `claude`,
+//! `interop` and `as_root` need more, so the script can leave them out by name.
+
+#![allow(clippy::unwrap_used)]
+
+mod agents;
+mod as_root;
+mod auth;
+mod cancel;
+mod claude;
+mod commands;
+mod connections;
+mod docker;
+mod edge;
+mod interop;
+mod lifecycle;
+mod model_route;
+mod pool;
+mod protocol;
+mod pull;
+mod questions;
+mod support;
