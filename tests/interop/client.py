@@ -11,7 +11,7 @@ import sys
 
 import acp
 from acp.http.client import create_http_stream
-from acp.schema import AllowedOutcome, RequestPermissionResponse
+from acp.schema import AllowedOutcome, RequestPermissionResponse, TextContentBlock
 from acp.ws.client import create_websocket_stream
 
 
@@ -49,7 +49,7 @@ async def connected(url):
 async def main(url, text):
     async with connected(url) as (agent, live):
         session = (await agent.new_session(cwd="/project", mcp_servers=[])).session_id
-        turn = await agent.prompt(session_id=session, prompt=[acp.text_block(text)])
+        turn = await agent.prompt(session_id=session, prompt=[TextContentBlock(type="text", text=text)])
     async with connected(url) as (agent, replayed):
         await agent.load_session(cwd="/project", session_id=session, mcp_servers=[])
     report = {"stopReason": turn.stop_reason, "live": live, "replayed": replayed}

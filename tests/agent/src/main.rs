@@ -3,6 +3,7 @@
 //! Its environment sets how it starts: `START_MS` delays it, and `QUIRK` is one of `no-load`,
 //! `fail-load`, `crash-load`, `resume-only`, `login`, `hang-new`, `early` and `eager`.
 
+mod model;
 mod script;
 
 use std::io::{self, BufRead, Write};
@@ -25,7 +26,7 @@ fn main() {
 
     let mut agent = Agent { quirk: env::var("QUIRK").unwrap_or_default(), ..Agent::default() };
     if agent.quirk == "eager" {
-        script::call_model("POST", "/v1/messages {}", |text| drop(script::append("answer", text)));
+        model::call("POST", "/v1/messages {}", |text| drop(script::append("answer", text)));
     }
     for line in io::stdin().lock().lines().map_while(Result::ok) {
         agent.receive(serde_json::from_str(&line).expect("the gateway sends whole messages"));

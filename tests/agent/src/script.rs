@@ -1,6 +1,6 @@
 //! The commands that a prompt can hold.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::net::TcpStream;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
@@ -10,7 +10,7 @@ use std::{env, fs, thread};
 
 use serde_json::{Value, json};
 
-use crate::{SESSION, history, print_line, say, send, update};
+use crate::{SESSION, history, model, print_line, say, send, update};
 
 /// A chunk's text: its number, and then this many bytes in all.
 const CHUNK: usize = 200;
@@ -63,7 +63,9 @@ impl Turn {
             "received" => say(&self.received.lock().expect("no panic")[rest].to_string()),
             "connect" => say(&outcome(TcpStream::connect(rest).map(|_| "connected"))),
             // `model METHOD PATH BODY`: says the response as it arrives.
-            "model" => call_model(first, second, say),
+            "model" => model::call(first, second, say),
+            // `time-model CALLS BYTES`: says the median microseconds to the first byte.
+            "time-model" => say(&outcome(model::time(number(first), number(second) as usize))),
             // `background COMMAND`: runs it on a thread, and goes on.
             "background" => {
                 let turn = Self { inbox: mpsc::sync_channel(0).1, received: self.received.clone() };
@@ -143,29 +145,6 @@ fn question(id: &str, kinds: &str) {
         .collect();
     let params = json!({ "sessionId": SESSION, "toolCall": { "toolCallId": id, "title": id }, "options": options });
     send(json!({ "id": id, "method": "session/request_permission", "params": params }));
-}
-
-pub(crate) fn call_model(method: &str, rest: &str, tell: impl Fn(&str)) {
-    exchange(method, rest, &tell).unwrap_or_else(|error| tell(&format!("error: {error}")));
-}
-
-fn exchange(method: &str, rest: &str, tell: impl Fn(&str)) -> io::Result<()> {
-    let (path, body) = rest.split_once(' ').unwrap_or((rest, ""));
-    let url = env::var("MODEL_URL").unwrap_or_default();
-    let (address, prefix) = url.trim_start_matches("http://").split_once('/').unwrap_or_default();
-    let mut stream = TcpStream::connect(address)?;
-    let headers = "x-api-key: placeholder\r\nauthorization: Bearer mine\r\nanthropic-version: 1\r\nconnection: close";
-    let request = format!(
-        "{method} /{prefix}{path} HTTP/1.1\r\nhost: {address}\r\n{headers}\r\ncontent-length: {}\r\n\r\n{body}",
-        body.len()
-    );
-    // A refusal can come before all of the request has gone.
-    stream.write_all(request.as_bytes()).ok();
-    let mut buffer = [0; 16 * 1024];
-    while let count @ 1.. = stream.read(&mut buffer)? {
-        tell(&String::from_utf8_lossy(&buffer[..count]));
-    }
-    Ok(())
 }
 
 fn spawn(errand: &str, argument: &str) -> io::Result<()> {
