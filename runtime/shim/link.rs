@@ -22,8 +22,8 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn connect(inputs: u64) -> Self {
-        let stream = dial(Purpose::Control { inputs })
+    pub(crate) fn connect(inputs: u64, offset: u64) -> Self {
+        let stream = dial(Purpose::Control { inputs, offset })
             .and_then(|stream| stream.set_nonblocking(true).map(|()| stream));
         Self { stream: stream.ok(), ..Self::default() }
     }
@@ -41,9 +41,9 @@ impl Link {
     }
 
     /// Queues a heartbeat, unless output is on its way and shows as much.
-    pub(crate) fn beat(&mut self, busy: bool, output: &Output) {
+    pub(crate) fn beat(&mut self, heartbeat: &Up, output: &Output) {
         if self.answered && !self.has_unsent(output) {
-            Up::Heartbeat { busy }.encode(&mut self.heartbeat);
+            heartbeat.encode(&mut self.heartbeat);
         }
     }
 
@@ -82,7 +82,13 @@ fn write(stream: &mut Option<UnixStream>, bytes: &[u8]) -> usize {
 /// sandbox's limit on processes, and the gateway closes streams past its own.
 pub(crate) fn relay(agent: TcpStream) -> io::Result<()> {
     thread::Builder::new().spawn(move || -> io::Result<()> {
-        let gateway = dial(Purpose::Egress)?;
+        // A gateway that is restarting costs the agent none of its retries.
+        let gateway = loop {
+            match dial(Purpose::Egress) {
+                Ok(gateway) => break gateway,
+                Err(_) => thread::sleep(crate::REDIAL),
+            }
+        };
         agent.set_nodelay(true)?;
         thread::scope(|scope| {
             thread::Builder::new().spawn_scoped(scope, || {

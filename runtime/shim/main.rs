@@ -21,9 +21,11 @@ use agent::Agent;
 use link::Link;
 use output::Output;
 use sys::Watch;
-use wire::{Down, Exit, READ_SIZE, Up};
+use wire::{Down, READ_SIZE, Up};
 
 const REDIAL: Duration = Duration::from_millis(100);
+/// While output flows, how often to look for a kill that it may be about.
+const KILL_CHECK: Duration = Duration::from_millis(100);
 /// A sandbox is busy when it uses more than one part in this many of a core. Idle agents use 1 in 70.
 const BUSY_SHARE: u32 = 10;
 
@@ -58,6 +60,8 @@ struct Shim {
     last_contact: Instant,
     last_beat: Instant,
     cpu_time: Duration,
+    kills: usage::Kills,
+    last_kill_check: Instant,
     /// The agent had closed its stdout at the last heartbeat.
     mute: bool,
 }
@@ -81,6 +85,8 @@ impl Shim {
             last_contact: Instant::now(),
             last_beat: Instant::now(),
             cpu_time: Duration::ZERO,
+            kills: usage::Kills::open(),
+            last_kill_check: Instant::now(),
             mute: false,
         })
     }
@@ -107,7 +113,7 @@ impl Shim {
             return ControlFlow::Break(());
         }
         if self.link.stream.is_none() {
-            self.link = Link::connect(self.inputs);
+            self.link = Link::connect(self.inputs, self.output.offset());
             timeout = timeout.min(REDIAL);
         }
 
@@ -126,6 +132,9 @@ impl Shim {
             timeout,
         );
 
+        if stdout && self.last_kill_check.elapsed() >= KILL_CHECK {
+            self.report_kills();
+        }
         if stdout {
             self.agent.read_stdout(buffer, &mut self.output);
         }
@@ -183,12 +192,20 @@ impl Shim {
         let cpu_time = usage::cpu_time();
         let busy = cpu_time.saturating_sub(self.cpu_time) > (now - self.last_beat) / BUSY_SHARE;
         (self.cpu_time, self.last_beat) = (cpu_time, now);
-        self.link.beat(busy, &self.output);
+        self.link.beat(&Up::Heartbeat { busy, inputs: self.inputs }, &self.output);
+        self.report_kills();
 
         if self.mute && self.agent.pid.is_some() {
             self.give_up("the agent closed its output");
         }
         self.mute = self.agent.pid.is_some() && self.agent.stdout.is_none();
+    }
+
+    fn report_kills(&mut self) {
+        self.last_kill_check = Instant::now();
+        if self.kills.have_grown() {
+            self.output.push(&Up::OutOfMemory);
+        }
     }
 
     fn give_up(&mut self, why: &str) {
@@ -204,11 +221,11 @@ impl Shim {
             // With no writer left, the pipes hold no more than their capacity.
             sys::kill_all();
             sys::reap_all();
+            self.report_kills();
             while self.agent.read_stdout(buffer, &mut self.output) {}
             self.output.finish_stdout();
             while self.agent.read_stderr(buffer, &mut self.output) {}
-            let out_of_memory = usage::ran_out_of_memory();
-            self.output.push(&Up::Exited(Exit { wait_status, out_of_memory }));
+            self.output.push(&Up::Exited(wait_status));
             self.agent = Agent::default();
         }
     }

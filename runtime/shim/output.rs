@@ -23,6 +23,10 @@ impl Output {
         self.kept.len() < WINDOW
     }
 
+    pub(crate) fn offset(&self) -> u64 {
+        self.acknowledged
+    }
+
     pub(crate) fn push(&mut self, frame: &Up) {
         frame.encode(&mut self.kept);
     }

@@ -1,6 +1,7 @@
 //! What the kernel tells about the sandbox's use of CPU and memory.
 
-use std::fs;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 /// `/proc` counts CPU time in hundredths of a second on every architecture.
@@ -22,10 +23,27 @@ pub(crate) fn cpu_time() -> Duration {
     TICK * ticks
 }
 
-/// Whether the kernel has killed a process here for lack of memory, by cgroup v2 or v1.
-pub(crate) fn ran_out_of_memory() -> bool {
-    ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"]
-        .iter()
-        .filter_map(|path| fs::read_to_string(path).ok())
-        .any(|text| text.lines().any(|line| line.starts_with("oom_kill ") && line != "oom_kill 0"))
+/// The kernel's count of the processes that it has killed here for lack of memory.
+pub(crate) struct Kills {
+    /// Of cgroup v2 or v1, if the sandbox has either.
+    file: Option<File>,
+    seen: u64,
+}
+
+impl Kills {
+    pub(crate) fn open() -> Self {
+        let paths = ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"];
+        Self { file: paths.iter().find_map(|path| File::open(path).ok()), seen: 0 }
+    }
+
+    /// Whether there has been one since the last call.
+    pub(crate) fn have_grown(&mut self) -> bool {
+        let count = || {
+            let mut bytes = [0; 256];
+            let size = self.file.as_ref()?.read_at(&mut bytes, 0).ok()?;
+            let mut lines = str::from_utf8(&bytes[..size]).ok()?.lines();
+            lines.find_map(|line| line.strip_prefix("oom_kill "))?.parse().ok()
+        };
+        count().is_some_and(|count| count > std::mem::replace(&mut self.seen, count))
+    }
 }

@@ -1,6 +1,5 @@
 //! An agent in its sandbox: starting it, and saying why it died.
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -16,13 +15,16 @@ use crate::acp::schema::InitializeResponse;
 use crate::acp::{Frame, Kind, Method, capabilities, write};
 use crate::id::SandboxId;
 use crate::link::Link;
-use crate::link::wire::{Exit, Up};
+use crate::link::wire::Up;
 use crate::sandbox::{Folder, Sandbox, Sandboxes};
 use crate::settings::AgentSpec;
+use crate::tail::{Tail, excerpt};
 use crate::{Error, Reason, Result};
 
-/// How much of the end of stderr an error quotes.
-const STDERR_TAIL: usize = 2048;
+/// How much of what an agent prints before it has a session is kept for that session's log.
+const PRELUDE: usize = 16 * 1024;
+/// A failure this soon after a kill for lack of memory is put down to that kill.
+pub(crate) const OUT_OF_MEMORY_ECHO: Duration = Duration::from_secs(10);
 
 /// An agent that has answered `initialize`. Dropping it removes its sandbox.
 pub(crate) struct Agent {
@@ -31,7 +33,9 @@ pub(crate) struct Agent {
     pub(crate) answer: Arc<InitializeResponse>,
     pub(crate) born: Instant,
     spec: Arc<AgentSpec>,
-    stderr: VecDeque<u8>,
+    /// Its stderr and its noise, while it has no session.
+    pub(crate) prelude: Tail<PRELUDE>,
+    ran_out_of_memory: Option<Instant>,
     last_heard: Instant,
 }
 
@@ -42,6 +46,8 @@ pub(crate) enum Report<'a> {
     Heartbeat {
         busy: bool,
     },
+    /// One of its processes was killed for lack of memory.
+    OutOfMemory,
     /// The agent cannot go on.
     Gone(Error),
 }
@@ -69,13 +75,14 @@ impl Agent {
             answer,
             born,
             spec: spec.clone(),
-            stderr: VecDeque::new(),
+            prelude: Tail::default(),
+            ran_out_of_memory: None,
             last_heard: born,
         };
         let answer = timeout(limit.saturating_sub(born.elapsed()), agent.initialize()).await;
-        let answer =
-            answer.unwrap_or_else(|_| Err(with_stderr(start_timed_out(limit), &agent.stderr)));
-        agent.answer = Arc::new(answer.map_err(failed_to_start)?);
+        let answer = answer.unwrap_or_else(|_| Err(start_timed_out(limit)));
+        agent.answer =
+            Arc::new(answer.map_err(|error| agent.prelude.explain(failed_to_start(error)))?);
         agent.last_heard = Instant::now();
         Ok(agent)
     }
@@ -86,31 +93,50 @@ impl Agent {
             Method::Initialize,
             &capabilities::before_any_client(),
         ));
-        let spec = self.spec.clone();
-        loop {
+        let response = loop {
             self.receive().await?;
-            while let Some(report) = self.next_report() {
-                let lines = match report {
-                    Report::Stdout(lines) => lines,
-                    Report::Gone(error) => return Err(error),
-                    _ => continue,
-                };
-                let mut frames =
-                    lines.split(|&byte| byte == b'\n').filter_map(|line| Frame::parse(line).ok());
-                if let Some(frame) =
-                    frames.find(|frame| frame.kind() == Kind::Response && frame.id() == "0")
-                {
-                    let answer: InitializeResponse =
-                        frame.result().map_err(|error| refusal(&spec, &error))?;
-                    return match answer.protocol_version {
-                        ProtocolVersion::V1 => Ok(answer),
-                        other => Err(Reason::AgentStartFailed
-                            .because(format!("the agent speaks ACP {other}, not 1"))),
-                    };
-                }
+            if let Some(response) = self.read_alone()? {
+                break response;
             }
-            self.link.acknowledge();
+        };
+        let answer: InitializeResponse =
+            response.result().map_err(|error| refusal(&self.spec, &error))?;
+        match answer.protocol_version {
+            ProtocolVersion::V1 => Ok(answer),
+            other => {
+                Err(Reason::AgentStartFailed
+                    .because(format!("the agent speaks ACP {other}, not 1")))
+            }
         }
+    }
+
+    /// Reads what has come from an agent that has no session. Returns its response, if any.
+    fn read_alone(&mut self) -> Result<Option<Frame>> {
+        let (mut prelude, mut response) = (std::mem::take(&mut self.prelude), None);
+        let mut outcome = Ok(());
+        while outcome.is_ok()
+            && let Some(report) = self.next_report()
+        {
+            match report {
+                Report::Stdout(lines) => {
+                    for line in lines.split_inclusive(|&byte| byte == b'\n') {
+                        match Frame::parse(line) {
+                            Ok(frame) if frame.kind() == Kind::Response && frame.id() == "0" => {
+                                response = Some(frame.into_owned());
+                            }
+                            Ok(_) => {}
+                            Err(_) => prelude.push(line),
+                        }
+                    }
+                }
+                Report::Stderr(text) => prelude.push(text),
+                Report::Gone(error) => outcome = Err(error),
+                Report::Heartbeat { .. } | Report::OutOfMemory => {}
+            }
+        }
+        self.prelude = prelude;
+        self.link.acknowledge();
+        outcome.map(|()| response)
     }
 
     /// Waits until [`Self::next_report`] may have something. Cancel-safe.
@@ -127,25 +153,26 @@ impl Agent {
             true => out_of_memory(&self.spec),
             false => Reason::AgentExited.because("the agent's sandbox stopped"),
         };
-        with_stderr(cause, &self.stderr)
-            .with_detail(format_args!("{error}; {}", ending.account.trim()))
+        cause.with_detail(format_args!("{error}; {}", ending.account.trim()))
     }
 
     pub(crate) fn next_report(&mut self) -> Option<Report<'_>> {
         Some(match self.link.next_frame()? {
             Ok(Up::Stdout(lines)) => Report::Stdout(lines),
-            Ok(Up::Stderr(text)) => {
-                self.stderr.extend(&text[text.len().saturating_sub(STDERR_TAIL)..]);
-                self.stderr.drain(..self.stderr.len().saturating_sub(STDERR_TAIL));
-                Report::Stderr(text)
+            Ok(Up::Stderr(text)) => Report::Stderr(text),
+            Ok(Up::Heartbeat { busy, .. }) => Report::Heartbeat { busy },
+            Ok(Up::OutOfMemory) => {
+                self.ran_out_of_memory = Some(Instant::now());
+                Report::OutOfMemory
             }
-            Ok(Up::Heartbeat { busy }) => Report::Heartbeat { busy },
             // It may have been an answer or a question, so the conversation cannot go on.
             Ok(Up::Oversize) => Report::Gone(
                 Reason::MessageTooLarge.because("the agent sent a message past the size limit"),
             ),
-            Ok(Up::Exited(exit)) => {
-                Report::Gone(with_stderr(exited(&self.spec, exit), &self.stderr))
+            Ok(Up::Exited(status)) => {
+                let lacked_memory =
+                    self.ran_out_of_memory.is_some_and(|at| at.elapsed() < OUT_OF_MEMORY_ECHO);
+                Report::Gone(exited(&self.spec, ExitStatus::from_raw(status), lacked_memory))
             }
             Ok(Up::Failed(why)) => Report::Gone(Reason::AgentStartFailed.because(excerpt(why))),
             Ok(Up::Hello { .. }) | Err(_) => Report::Gone(
@@ -159,7 +186,7 @@ impl Agent {
         matches!(self.link.receive().now_or_never(), Some(Ok(())))
     }
 
-    /// Drops what a spare agent has said, and fails if it is no longer fit for a session.
+    /// Reads what a spare agent has said, and fails if it is no longer fit for a session.
     pub(crate) fn check(&mut self) -> Result<()> {
         if let Some(received) = self.link.receive().now_or_never() {
             received.map_err(|error| {
@@ -167,12 +194,7 @@ impl Agent {
             })?;
             self.last_heard = Instant::now();
         }
-        while let Some(report) = self.next_report() {
-            if let Report::Gone(error) = report {
-                return Err(error);
-            }
-        }
-        self.link.acknowledge();
+        self.read_alone().map_err(|error| self.prelude.explain(error))?;
         let limit = self.spec.lifecycle.heartbeat_timeout;
         if self.last_heard.elapsed() > limit { Err(unresponsive(limit)) } else { Ok(()) }
     }
@@ -218,34 +240,19 @@ pub(crate) fn failed_to_start(error: Error) -> Error {
     }
 }
 
-fn exited(spec: &AgentSpec, exit: Exit) -> Error {
-    const SIGKILL: i32 = 9;
-    let status = ExitStatus::from_raw(exit.wait_status);
-    match (status.code(), status.signal()) {
-        // A wrapper script passes a signal on as a code.
-        (Some(137), _) | (_, Some(SIGKILL)) if exit.out_of_memory => out_of_memory(spec),
-        (Some(code), _) => {
-            Reason::AgentExited.because(format!("the agent exited with code {code}"))
-        }
-        _ => Reason::AgentExited.because(format!("the agent was ended by {status}")),
+fn exited(spec: &AgentSpec, status: ExitStatus, lacked_memory: bool) -> Error {
+    let ending = match status.code() {
+        Some(code) => format!("exited with code {code}"),
+        None => format!("was ended by {status}"),
+    };
+    if lacked_memory && !status.success() {
+        let error = out_of_memory(spec);
+        return error.reason.because(format!("{}. It {ending}", error.message));
     }
+    Reason::AgentExited.because(format!("the agent {ending}"))
 }
 
-fn out_of_memory(spec: &AgentSpec) -> Error {
+pub(crate) fn out_of_memory(spec: &AgentSpec) -> Error {
     Reason::AgentOutOfMemory
         .because(format!("the agent ran out of memory; its limit is {}", spec.resources.memory))
-}
-
-fn with_stderr(mut error: Error, stderr: &VecDeque<u8>) -> Error {
-    let stderr = Vec::from(stderr.clone());
-    if let text @ [_, ..] = stderr.trim_ascii() {
-        error.message =
-            format!("{}. Its stderr ended with: {}", error.message, String::from_utf8_lossy(text));
-    }
-    error
-}
-
-/// As much of an agent's text as an error quotes.
-pub(crate) fn excerpt(text: &str) -> String {
-    text.chars().take(STDERR_TAIL).collect()
 }

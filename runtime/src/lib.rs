@@ -18,6 +18,7 @@ mod sandbox;
 mod session;
 pub mod settings;
 mod store;
+mod tail;
 
 pub use acp::{Frame, Invalid, error_response};
 pub use budget::{Budget, Share};

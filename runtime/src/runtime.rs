@@ -38,7 +38,6 @@ pub struct Options {
 pub struct Runtime {
     sessions: Arc<Sessions>,
     agents: BTreeMap<String, Arc<AgentSpec>>,
-    budget: Budget,
     connections: Arc<Semaphore>,
     _background: [AbortOnDropHandle<()>; 3],
     _lock: File,
@@ -57,7 +56,7 @@ impl Runtime {
 
         let store: Arc<dyn Store> =
             Arc::new(Sqlite::open(&data_dir.join("store.db"), limits.log.as_u64())?);
-        let (budget, limits) = (Budget::new(limits.messages_in_flight), Arc::new(limits));
+        let (budget, limits) = (Budget::new(&limits), Arc::new(limits));
         let sandboxes =
             Sandboxes::open(&data_dir, backend, limits.clone(), budget.clone(), egress).await?;
         let recovered = sandboxes.recover().await;
@@ -80,6 +79,7 @@ impl Runtime {
             sealer: Sealer::new(store_key),
             pool: pool.clone(),
             sandboxes,
+            budget,
             limits: limits.clone(),
             live: DashMap::new(),
             tasks: TaskTracker::new(),
@@ -96,7 +96,6 @@ impl Runtime {
         Ok(Self {
             sessions,
             agents,
-            budget,
             connections: Arc::new(Semaphore::new(limits.connections)),
             _background: background.map(AbortOnDropHandle::new),
             _lock: lock,
@@ -139,8 +138,8 @@ impl Runtime {
         &self.sessions.limits
     }
 
-    pub fn budget(&self) -> &Budget {
-        &self.budget
+    pub fn budget(&self, owner: &Owner) -> Budget {
+        self.sessions.budget.of(&owner.tenant)
     }
 
     /// Ends every turn with an error, and answers every open request.

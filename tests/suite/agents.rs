@@ -18,6 +18,13 @@ async fn noise_goes_to_the_sessions_log_and_the_session_goes_on() {
     assert!(!gateway.log().contains("Welcome!"));
 }
 
+/// Case 19.
+#[tokio::test]
+async fn noise_at_the_start_reaches_the_log_and_blocks_nothing() {
+    let (gateway, _client, session) = session("agents.scripted.env.QUIRK = 'noisy'").await;
+    assert!(session_log(&gateway, &session).await.starts_with("A banner\nstarting\n"));
+}
+
 #[tokio::test]
 async fn line_breaks_within_a_message_break_no_framing() {
     let gateway = Gateway::start("").await;

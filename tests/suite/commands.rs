@@ -101,7 +101,7 @@ fn check_names_the_file_the_line_and_the_key() {
         ("\nlisten = ".into(), "2: "),
         ("listen = '0.0.0.0:1'".into(), "1: listen: beyond loopback"),
         (
-            "listen = '0.0.0.0:1'\nbehind_tls_proxy = true\nsandbox.backend = 'local'".into(),
+            "\nbehind_tls_proxy = true\nsandbox.backend = 'local'".into(),
             "3: sandbox.backend: the local backend",
         ),
         ("default_agent = 'b'".into(), "1: default_agent: no agent"),

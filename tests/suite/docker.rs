@@ -75,10 +75,13 @@ async fn a_live_container_reads_back_its_user_capabilities_root_limits_and_lack_
 #[tokio::test]
 async fn running_out_of_memory_is_named_with_the_limit() {
     let (_gateway, mut client, session) = session("agents.scripted.memory = '48MiB'").await;
-    let killed = client.prompt(&session, "remember blue\neat 200000000").await;
-    assert_eq!(reason(&killed), "agent_out_of_memory");
-    assert_has(killed.unwrap_err(), "48.0 MiB");
-    assert_eq!(client.run(&session, "recall").await, "blue\n");
+    client.run(&session, "remember blue").await;
+    for script in ["eat 200000000", "work eat 200000000\nfail", "work eat 200000000\ncrash 1"] {
+        let killed = client.prompt(&session, script).await;
+        assert_eq!(reason(&killed), "agent_out_of_memory", "{script}");
+        assert_has(killed.unwrap_err(), "48.0 MiB");
+    }
+    assert_eq!(client.run(&session, "work eat 200000000\nrecall").await, "blue\n");
 }
 
 #[tokio::test]

@@ -191,9 +191,10 @@ async fn what_a_killed_gateway_left_is_cleared_away_and_what_clients_saw_is_kept
 async fn a_session_past_its_disk_or_journal_limit_is_stopped_with_the_limit() {
     let (_gateway, mut client, session) =
         session("limits = { disk = '1MiB', disk_check = '200ms', journal = '1MiB' }").await;
-    let failed = client.prompt(&session, "fill big 2000000\nhang").await;
+    let failed = client.prompt(&session, "fill big 3000000\nhang").await;
     assert_eq!(reason(&failed), "quota_exceeded");
     assert_has(failed.unwrap_err(), "files passed the limit of 1.0 MiB");
+    assert_has(client.prompt(&session, "").await.unwrap_err(), "passed twice the limit");
 
     let session = client.new_session().await.unwrap();
     for script in ["stream 1000000", "say more"] {

@@ -216,7 +216,7 @@ impl File {
             "beyond loopback, tokens would travel in the clear; add [tls], or set behind_tls_proxy = true",
         )?;
         require(
-            is_loopback || !is_local,
+            !is_local || (is_loopback && !self.behind_tls_proxy),
             &["sandbox", "backend"],
             "the local backend has no resource limits, so it serves loopback only",
         )?;

@@ -43,6 +43,8 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 const IO_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long streams have to send their last messages at a shutdown.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long one message may take to arrive, while it holds a share of the budget.
+pub(crate) const MESSAGE_TIMEOUT: Duration = Duration::from_secs(300);
 const READY_TIMEOUT: Duration = Duration::from_secs(2);
 /// Each SSE stream takes one, and POSTs must not wait behind them.
 const HTTP2_STREAMS: u32 = 1024;

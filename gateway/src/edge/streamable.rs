@@ -17,15 +17,13 @@ use tokio::time::{Instant, interval, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::respond::{Refusal, Response};
-use super::{Edge, Outcome};
+use super::{Edge, MESSAGE_TIMEOUT, Outcome};
 use crate::auth::Principal;
 
 pub(super) const CONNECTION_ID: HeaderName = HeaderName::from_static("acp-connection-id");
 const SESSION_ID: HeaderName = HeaderName::from_static("acp-session-id");
 const JSON: &str = "application/json";
 const EVENT_STREAM: &str = "text/event-stream";
-/// How long one message may take to arrive, while it holds a share of the budget.
-pub(super) const MESSAGE_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The connections that clients name with `Acp-Connection-Id`.
 pub(super) struct Connections {
@@ -119,7 +117,7 @@ pub(super) async fn post(
     if let (Err(error), Some(_)) = (&named, http.get_header(CONNECTION_ID)) {
         return Err(error.clone().into());
     }
-    let body = timeout(MESSAGE_TIMEOUT, read_body(edge, http)).await;
+    let body = timeout(MESSAGE_TIMEOUT, read_body(edge, http, &principal)).await;
     let (body, _share) =
         body.or_fail(Reason::InvalidRequest, "the body took too long").flatten()?;
 
@@ -149,8 +147,12 @@ pub(super) async fn post(
     })
 }
 
-async fn read_body(edge: &Edge, http: &mut ServerSession) -> Result<(Vec<u8>, Share), Error> {
-    let limits = edge.runtime.limits();
+async fn read_body(
+    edge: &Edge,
+    http: &mut ServerSession,
+    principal: &Principal,
+) -> Result<(Vec<u8>, Share), Error> {
+    let (limits, budget) = (edge.runtime.limits(), edge.runtime.budget(principal.owner()));
     let check = |size: usize| {
         if size > limits.max_read() { Err(limits.message_too_large()) } else { Ok(()) }
     };
@@ -166,7 +168,7 @@ async fn read_body(edge: &Edge, http: &mut ServerSession) -> Result<(Vec<u8>, Sh
     let (mut body, mut share) = (Vec::new(), Share::default());
     while let Some(chunk) = http.read_request_body().await.or_fail(Reason::InvalidRequest, cut)? {
         check(body.len() + chunk.len())?;
-        edge.runtime.budget().grow(&mut share, body.len() + chunk.len())?;
+        budget.grow(&mut share, body.len() + chunk.len())?;
         body.extend_from_slice(&chunk);
     }
     Ok((body, share))
@@ -248,17 +250,21 @@ impl Events {
             let event = |message: &[u8]| {
                 [b"data: ", message, b"\n\n"].iter().for_each(|part| events.extend_from_slice(part))
             };
-            tokio::select! {
+            let _share = tokio::select! {
                 biased;
                 _ = &mut ended => return Ok(()),
-                is_open = self.named.connection.next(lanes, event) => if !is_open { return Ok(()) },
+                taken = self.named.connection.next(lanes, event) => match taken {
+                    Some(share) => share,
+                    None => return Ok(()),
+                },
                 // A proxy may hold the head back until there is a body, so this also comes first.
                 () = &mut quiet => {
                     events.extend_from_slice(b": keepalive\n\n");
                     quiet.as_mut().reset(Instant::now() + edge.keepalive);
+                    Share::default()
                 }
                 gone = http.read_body_or_idle(true) => return gone.map(drop),
-            }
+            };
             if !events.is_empty() {
                 http.write_response_body(events.into(), false).await?;
             }

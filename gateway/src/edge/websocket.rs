@@ -25,8 +25,8 @@ use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 use tokio_tungstenite::tungstenite::{Error as SocketError, Message};
 
 use super::respond::{Refusal, Response};
-use super::streamable::{CONNECTION_ID, MESSAGE_TIMEOUT};
-use super::{Edge, FLUSH_TIMEOUT, Outcome};
+use super::streamable::CONNECTION_ID;
+use super::{Edge, FLUSH_TIMEOUT, MESSAGE_TIMEOUT, Outcome};
 use crate::auth::Principal;
 
 const READ_BUFFER: usize = 4096;
@@ -136,7 +136,7 @@ async fn read(
     socket: &mut ReadHalf<Stream>,
     pings: &watch::Sender<Bytes>,
 ) -> Result<Goodbye, bool> {
-    let limits = edge.runtime.limits();
+    let (limits, budget) = (edge.runtime.limits(), edge.runtime.budget(connection.owner()));
     let config = WebSocketConfig::default()
         .read_buffer_size(READ_BUFFER)
         .max_message_size(Some(limits.max_read()))
@@ -146,7 +146,7 @@ async fn read(
         Ok(goodbye)
     };
     loop {
-        let meter = Meter::new(socket, edge.runtime.budget());
+        let meter = Meter::new(socket, &budget);
         // What tungstenite would write, the writer writes.
         let mut messages = WebSocketStream::from_raw_socket(
             tokio::io::join(meter, tokio::io::sink()),
@@ -200,7 +200,7 @@ async fn write(
 ) -> io::Result<()> {
     let mut ping = pin!(sleep(edge.keepalive));
     loop {
-        let mut frames = Vec::new();
+        let (mut frames, mut _share) = (Vec::new(), Share::default());
         tokio::select! {
             biased;
             () = &mut ping => {
@@ -208,10 +208,9 @@ async fn write(
                 ping.as_mut().reset(Instant::now() + edge.keepalive);
             }
             Ok(()) = pongs.changed() => encode(OpCode::Control(Control::Pong), &pongs.borrow_and_update(), &mut frames),
-            is_open = connection.next(Lanes::All, |message| encode(OpCode::Data(Data::Text), message, &mut frames)) => {
-                if !is_open {
-                    return Ok(());
-                }
+            taken = connection.next(Lanes::All, |message| encode(OpCode::Data(Data::Text), message, &mut frames)) => {
+                let Some(share) = taken else { return Ok(()) };
+                _share = share;
             }
         }
         socket.write_all(&frames).await?;

@@ -17,7 +17,7 @@ use serde_json::json;
 use url::Position;
 
 use super::Route;
-use crate::edge::status_of;
+use crate::edge::{MESSAGE_TIMEOUT, status_of};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A model that does not stream can think for this long.
@@ -45,6 +45,7 @@ pub(super) struct Call {
     is_inspected: bool,
     /// The provider's addresses that have not failed, the next to try last.
     addresses: Vec<SocketAddr>,
+    began: Instant,
     reported: Instant,
     /// For the session's log and its client.
     failure: Option<String>,
@@ -71,6 +72,7 @@ impl ModelProxy {
             share: Share::default(),
             is_inspected: false,
             addresses: Vec::new(),
+            began: Instant::now(),
             reported: Instant::now(),
             failure: None,
         })
@@ -82,7 +84,10 @@ impl ModelProxy {
         if call.body.len() > self.runtime.limits().max_message() {
             return Err(self.runtime.limits().message_too_large());
         }
-        self.runtime.budget().grow(&mut call.share, call.body.len())?;
+        if call.began.elapsed() > MESSAGE_TIMEOUT {
+            return Err(Reason::InvalidRequest.because("the request's body took too long"));
+        }
+        call.place.budget.grow(&mut call.share, call.body.len())?;
         if !is_last {
             return Ok(Bytes::new());
         }
@@ -165,6 +170,22 @@ impl ProxyHttp for ModelProxy {
         let addresses = &mut admitted(call).addresses;
         addresses.pop();
         error.set_retry(!addresses.is_empty());
+        error
+    }
+
+    /// A pooled connection may have been closed by the provider before it got the request.
+    fn error_while_proxy(
+        &self,
+        _: &HttpPeer,
+        _: &mut Session,
+        mut error: Box<pingora::Error>,
+        call: &mut Self::CTX,
+        was_pooled: bool,
+    ) -> Box<pingora::Error> {
+        error.retry.decide_reuse(was_pooled);
+        if !admitted(call).is_inspected {
+            error.set_retry(false);
+        }
         error
     }
 

@@ -19,7 +19,7 @@ use crate::acp::schema::InitializeRequest;
 use crate::acp::{Frame, Invalid, Kind, Method, write};
 use crate::session::{Command, Event, Handle, Request, Response, Sessions, Setup, question_id};
 use crate::settings::AgentSpec;
-use crate::{Error, Owner, Reason, Result, SessionId};
+use crate::{Error, Owner, Reason, Result, SessionId, Share};
 
 /// Dropping it ends no session and no turn.
 pub struct Connection {
@@ -39,7 +39,11 @@ impl Connection {
         spec: Arc<AgentSpec>,
         place: tokio::sync::OwnedSemaphorePermit,
     ) -> Self {
-        let outbox = Arc::new(Outbox::new(sessions.store.clone(), sessions.limits.clone()));
+        let outbox = Arc::new(Outbox::new(
+            sessions.store.clone(),
+            sessions.limits.clone(),
+            sessions.budget.of(&owner.tenant),
+        ));
         Self { sessions, owner, spec, outbox, initialize: OnceLock::new(), _place: place }
     }
 
@@ -74,9 +78,10 @@ impl Connection {
         }
     }
 
-    /// Waits for messages to the client on `lanes`, and gives each to `sink`. Returns false once
-    /// the connection is closed and they are all out. Cancel-safe.
-    pub async fn next(&self, lanes: Lanes<'_>, sink: impl FnMut(&[u8])) -> bool {
+    /// Waits for messages to the client on `lanes`, and gives each to `sink`. The share covers them
+    /// until they are written. Returns nothing once the connection is closed and they are all out.
+    /// Cancel-safe.
+    pub async fn next(&self, lanes: Lanes<'_>, sink: impl FnMut(&[u8])) -> Option<Share> {
         self.outbox.next(lanes, sink).await
     }
 

@@ -19,7 +19,7 @@ use crate::journal::Page;
 use crate::session::{Handle, Ticket};
 use crate::settings::Limits;
 use crate::store::{Row, Store};
-use crate::{Error, Reason, Result, SessionId};
+use crate::{Budget, Error, Reason, Result, SessionId, Share};
 
 /// How much of a connection's pages may wait in memory.
 const MAX_PAGE_BYTES: usize = 1024 * 1024;
@@ -45,6 +45,7 @@ pub(crate) struct Outbox {
     pub(super) origin: u64,
     store: Arc<dyn Store>,
     limits: Arc<Limits>,
+    budget: Budget,
     state: Mutex<State>,
     changed: Notify,
 }
@@ -102,11 +103,12 @@ fn opens(method: Method) -> bool {
 }
 
 impl Outbox {
-    pub(super) fn new(store: Arc<dyn Store>, limits: Arc<Limits>) -> Self {
+    pub(super) fn new(store: Arc<dyn Store>, limits: Arc<Limits>, budget: Budget) -> Self {
         Self {
             origin: rand::random::<u32>().into(),
             store,
             limits,
+            budget,
             state: Mutex::default(),
             changed: Notify::new(),
         }
@@ -250,8 +252,12 @@ impl Outbox {
     }
 
     /// See [`super::Connection::next`].
-    pub(super) async fn next(&self, lanes: Lanes<'_>, mut sink: impl FnMut(&[u8])) -> bool {
-        let mut read = None;
+    pub(super) async fn next(
+        &self,
+        lanes: Lanes<'_>,
+        mut sink: impl FnMut(&[u8]),
+    ) -> Option<Share> {
+        let (mut read, mut share) = (None, Share::default());
         loop {
             let changed = self.changed.notified();
             let (taken, is_closed) = {
@@ -259,28 +265,38 @@ impl Outbox {
                 (state.take(lanes, self.origin, read.take(), &mut sink), state.is_closed)
             };
             match taken {
-                Taken::Some => return true,
-                _ if is_closed => return false,
+                Taken::Some => return Some(share),
+                _ if is_closed => return None,
                 Taken::Nothing { retry_at: None } => changed.await,
                 Taken::Nothing { retry_at: Some(at) } => {
                     drop(Box::pin(timeout_at(at, changed)).await)
                 }
-                Taken::Read(session, span) => match self
-                    .store
-                    .read(session, span.first, BATCH)
-                    .await
-                    .and_then(|rows| rows.iter().map(Row::unpack).collect())
-                {
-                    Ok(pages) => read = Some((session, span.first, pages)),
-                    Err(error) => {
-                        // Going on would leave a gap that the client could not see.
-                        tracing::error!(%session, %error, "a client's events could not be read");
-                        self.close();
-                        return false;
-                    }
-                },
+                Taken::Read(session, span) => {
+                    let pages = Box::pin(self.read(session, span.first, &mut share)).await?;
+                    read = Some((session, span.first, pages));
+                }
             }
         }
+    }
+
+    /// Reads a batch from the store, once the budget has room for its largest page.
+    async fn read(&self, session: SessionId, first: u64, share: &mut Share) -> Option<Vec<Page>> {
+        let mut read = async || {
+            let mut rows = self.store.read(session, first, BATCH).await?;
+            let largest = rows.iter().map(|row| row.size).max().unwrap_or(0);
+            if self.budget.grow(share, largest).is_err() {
+                drop(rows);
+                self.budget.wait_to_grow(share, largest).await;
+                rows = self.store.read(session, first, BATCH).await?;
+            }
+            rows.iter().map(Row::unpack).collect::<Result<_>>()
+        };
+        let failed = |error| {
+            // Going on would leave a gap that the client could not see.
+            tracing::error!(%session, %error, "a client's events could not be read");
+            self.close();
+        };
+        read().await.map_err(failed).ok()
     }
 }
 

@@ -28,7 +28,6 @@ pub(crate) struct Listener {
 /// A stream whose `Hello` has been read.
 pub(crate) struct Arrival {
     pub(crate) stream: UnixStream,
-    pub(crate) version: u64,
     pub(crate) purpose: Purpose,
     /// Its place among the sandbox's streams.
     pub(crate) place: OwnedSemaphorePermit,
@@ -61,12 +60,12 @@ impl Listener {
     async fn try_accept(&self) -> io::Result<Arrival> {
         let place = self.streams.clone().acquire_owned().await.map_err(io::Error::other)?;
         let (mut stream, _) = self.socket.accept().await?;
-        let (version, purpose) = timeout(HELLO_TIMEOUT, read_hello(&mut stream)).await??;
-        Ok(Arrival { stream, version, purpose, place })
+        let purpose = timeout(HELLO_TIMEOUT, read_hello(&mut stream)).await??;
+        Ok(Arrival { stream, purpose, place })
     }
 }
 
-async fn read_hello(stream: &mut UnixStream) -> io::Result<(u64, Purpose)> {
+async fn read_hello(stream: &mut UnixStream) -> io::Result<Purpose> {
     let no_hello = || io::Error::other("it did not begin with a hello");
     let mut frame = vec![0; wire::HEADER];
     stream.read_exact(&mut frame).await?;
@@ -74,7 +73,7 @@ async fn read_hello(stream: &mut UnixStream) -> io::Result<(u64, Purpose)> {
     frame.resize(size, 0);
     stream.read_exact(&mut frame[wire::HEADER..]).await?;
     match Up::decode(&frame) {
-        Some(Up::Hello { version, purpose }) => Ok((version, purpose)),
+        Some(Up::Hello { purpose, .. }) => Ok(purpose),
         _ => Err(no_hello()),
     }
 }

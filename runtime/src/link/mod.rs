@@ -41,7 +41,7 @@ pub(crate) struct Link {
     acknowledged: u64,
     inputs: u64,
     max_frame: usize,
-    budget: Budget,
+    pub(crate) budget: Budget,
     share: Share,
 }
 
@@ -101,6 +101,8 @@ impl Link {
                 return Ok(());
             }
             if self.budget.grow(&mut self.share, size).is_err() {
+                // A cancel or an answer must not wait for the budget too.
+                poll_fn(|cx| Poll::Ready(_ = self.poll_flush(cx))).await;
                 let wait = self.budget.wait_to_grow(&mut self.share, size);
                 if timeout(Duration::from_secs(1), wait).await.is_err() {
                     return Ok(());
@@ -168,20 +170,21 @@ impl Link {
 
 #[cfg(test)]
 mod tests {
-    use bytesize::ByteSize;
     use tokio::io::{AsyncWriteExt, duplex};
 
     use super::*;
+    use crate::settings::Limits;
 
     #[tokio::test]
     async fn frames_come_out_whole_however_the_bytes_arrive() {
-        let frames = [Up::Stdout(b"one\n"), Up::Heartbeat { busy: true }, Up::Failed("why")];
+        let frames =
+            [Up::Stdout(b"one\n"), Up::Heartbeat { busy: true, inputs: 0 }, Up::Failed("why")];
         let mut bytes = Vec::new();
         frames.iter().for_each(|frame| frame.encode(&mut bytes));
         let (near, mut far) = duplex(3);
         tokio::spawn(async move { far.write_all(&bytes).await });
 
-        let mut link = Link::new(near, 100, Budget::new(ByteSize::mib(1)));
+        let mut link = Link::new(near, 100, Budget::new(&Limits::default()));
         for frame in frames {
             link.receive().await.unwrap();
             assert_eq!(link.next_frame().unwrap().unwrap(), frame);
@@ -195,7 +198,7 @@ mod tests {
         let (near, mut far) = duplex(64);
         far.write_all(b"O\xff\xff\xff\xff").await.unwrap();
         let error =
-            Link::new(near, 100, Budget::new(ByteSize::mib(1))).receive().await.unwrap_err();
+            Link::new(near, 100, Budget::new(&Limits::default())).receive().await.unwrap_err();
         assert!(error.to_string().contains("past the limit"));
     }
 }

@@ -24,19 +24,13 @@ pub(crate) const EGRESS_PORT: u16 = 24817;
 /// What a stream is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    /// Stdio and control. `inputs` is the number of the last input that the shim took.
-    Control { inputs: u64 },
+    /// Stdio and control. `inputs` is the number of the last input that the shim took, and `offset`
+    /// is where the output that it still has begins.
+    Control { inputs: u64, offset: u64 },
     /// One connection that the agent made to [`EGRESS_PORT`].
     Egress,
-}
-
-/// How the agent's process ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Exit {
-    /// As `waitpid` gives it.
-    pub(crate) wait_status: i32,
-    /// The kernel has killed something in this sandbox for lack of memory.
-    pub(crate) out_of_memory: bool,
+    /// The shim speaks another version. Of its hello, only the version is sure to be readable.
+    Foreign,
 }
 
 /// A frame from the shim.
@@ -46,16 +40,20 @@ pub(crate) enum Up<'a> {
         version: u64,
         purpose: Purpose,
     },
-    /// `busy`: the sandbox did real work since the last one.
+    /// `busy`: the sandbox did real work since the last one. `inputs`: as in the hello.
     Heartbeat {
         busy: bool,
+        inputs: u64,
     },
     /// Whole lines.
     Stdout(&'a [u8]),
     Stderr(&'a [u8]),
     /// A line passed [`Start::max_line`] and is being dropped.
     Oversize,
-    Exited(Exit),
+    /// The kernel has killed a process here for lack of memory.
+    OutOfMemory,
+    /// The agent has ended, with this status from `waitpid`.
+    Exited(i32),
     /// The agent could not be started, and why.
     Failed(&'a str),
 }
@@ -101,16 +99,20 @@ impl<'a> Up<'a> {
     pub(crate) fn encode(&self, out: &mut Vec<u8>) {
         match *self {
             Self::Hello { version, purpose } => frame(out, b'H', |w| match purpose {
-                Purpose::Control { inputs } => w.number(version).number(0).number(inputs),
+                Purpose::Control { inputs, offset } => {
+                    w.number(version).number(0).number(inputs).number(offset)
+                }
+                Purpose::Foreign => w.number(version),
                 Purpose::Egress => w.number(version).number(1),
             }),
-            Self::Heartbeat { busy } => frame(out, b'B', |w| w.number(busy.into())),
+            Self::Heartbeat { busy, inputs } => {
+                frame(out, b'B', |w| w.number(busy.into()).number(inputs))
+            }
             Self::Stdout(lines) => frame(out, b'O', |w| w.rest(lines)),
             Self::Stderr(text) => frame(out, b'E', |w| w.rest(text)),
             Self::Oversize => frame(out, b'V', |w| w),
-            Self::Exited(exit) => frame(out, b'X', |w| {
-                w.number(exit.wait_status as u64).number(exit.out_of_memory.into())
-            }),
+            Self::OutOfMemory => frame(out, b'M', |w| w),
+            Self::Exited(status) => frame(out, b'X', |w| w.number(status as u64)),
             Self::Failed(why) => frame(out, b'F', |w| w.text(why)),
         }
     }
@@ -119,22 +121,22 @@ impl<'a> Up<'a> {
     pub(crate) fn decode(frame: &'a [u8]) -> Option<Self> {
         let mut r = Reader(frame.get(HEADER..)?);
         Some(match frame[0] {
-            b'H' => Self::Hello {
-                version: r.number()?,
-                purpose: match r.number()? {
-                    0 => Purpose::Control { inputs: r.number()? },
-                    1 => Purpose::Egress,
+            b'H' => {
+                let version = r.number()?;
+                let purpose = match r.number() {
+                    _ if version != VERSION => Purpose::Foreign,
+                    Some(0) => Purpose::Control { inputs: r.number()?, offset: r.number()? },
+                    Some(1) => Purpose::Egress,
                     _ => return None,
-                },
-            },
-            b'B' => Self::Heartbeat { busy: r.number()? != 0 },
+                };
+                Self::Hello { version, purpose }
+            }
+            b'B' => Self::Heartbeat { busy: r.number()? != 0, inputs: r.number()? },
             b'O' => Self::Stdout(r.0),
             b'E' => Self::Stderr(r.0),
             b'V' => Self::Oversize,
-            b'X' => Self::Exited(Exit {
-                wait_status: r.number()? as i32,
-                out_of_memory: r.number()? != 0,
-            }),
+            b'M' => Self::OutOfMemory,
+            b'X' => Self::Exited(r.number()? as i32),
             b'F' => Self::Failed(r.text()?),
             _ => return None,
         })

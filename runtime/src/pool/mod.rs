@@ -89,7 +89,8 @@ impl Pool {
         capacity_wait: Duration,
         stop: CancellationToken,
     ) -> Arc<Self> {
-        let stocks = specs.map(|spec| (spec.name.clone(), Stock::new(spec))).collect();
+        let stocks =
+            specs.map(|spec| (spec.name.clone(), Stock::new(spec, &sandboxes.system()))).collect();
         let state =
             State { stocks, slots: HashSet::new(), leaving: HashSet::new(), line: Line::default() };
         Arc::new(Self {
@@ -274,16 +275,26 @@ impl Pool {
         slot: Slot,
     ) -> Result<Agent> {
         let (id, is_new) = (slot.id, folder.is_none());
-        let started = Agent::start(&self.sandboxes, spec, folder, slot, id).await;
+        let own_files = folder.clone();
+        let may_wake = async {
+            let Some(folder) = &own_files else { return Ok(()) };
+            self.sandboxes.check_wake(folder).await
+        };
+        let starting = Agent::start(&self.sandboxes, spec, folder, slot, id);
+        let started = tokio::try_join!(starting, may_wake).map(|(agent, ())| agent);
         match &started {
             Ok(agent) => {
                 tracing::debug!(agent = spec.name, sandbox = %id, took = ?agent.born.elapsed(), "started an agent")
             }
-            Err(error) => tracing::warn!(
-                agent = spec.name,
-                error = error.to_string(),
-                "an agent did not start"
-            ),
+            Err(error) if is_new => {
+                tracing::warn!(
+                    agent = spec.name,
+                    error = error.to_string(),
+                    "an agent did not start"
+                )
+            }
+            // The message may quote a session's files. The session logs the rest.
+            Err(_) => {}
         }
         // On a session's own files an agent may fail, or speak, for reasons that are that session's.
         if is_new {

@@ -1,13 +1,17 @@
 //! The spare agents of one kind, and how its starts have been going.
 
 use std::collections::VecDeque;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use aws_lc_rs::digest::{SHA256, digest};
+use serde_json::json;
 use tokio::time::Instant;
 
 use crate::acp::schema::InitializeResponse;
-use crate::agent::{Agent, failed_to_start};
+use crate::agent::Agent;
 use crate::id::SandboxId;
 use crate::settings::AgentSpec;
 use crate::{Error, Result};
@@ -19,6 +23,8 @@ pub(super) struct Stock {
     pub(super) spec: Arc<AgentSpec>,
     /// What the latest agent answered to `initialize`.
     pub(super) answer: Option<Arc<InitializeResponse>>,
+    /// Keeps `answer` for the next gateway, whose clients may come before any agent can start.
+    answer_file: PathBuf,
     /// A client waits for `answer`, so one agent is needed even if none is kept warm.
     pub(super) asked_for: bool,
     pub(super) starting: usize,
@@ -27,16 +33,22 @@ pub(super) struct Stock {
 }
 
 struct Failure {
-    error: Error,
+    /// Unset if an agent started and then died, which is no reason to refuse a session.
+    error: Option<Error>,
     at: Instant,
     backoff: Duration,
 }
 
 impl Stock {
-    pub(super) fn new(spec: Arc<AgentSpec>) -> Self {
+    pub(super) fn new(spec: Arc<AgentSpec>, folder: &Path) -> Self {
+        let program =
+            digest(&SHA256, format!("{:?}", (&spec.image, &spec.command, &spec.env)).as_bytes());
+        let answer_file =
+            folder.join(format!("{}-{}.json", spec.name, hex::encode(&program.as_ref()[..8])));
         Self {
             spec,
-            answer: None,
+            answer: fs::read(&answer_file).ok().and_then(|json| serde_json::from_slice(&json).ok()),
+            answer_file,
             asked_for: false,
             starting: 0,
             spare: VecDeque::new(),
@@ -68,13 +80,13 @@ impl Stock {
         let at_once = if self.failure.is_some() || self.answer.is_none() { 1 } else { at_once };
         self.spare.len() + self.starting < wanted
             && self.starting < at_once
-            && self.check_backoff().is_ok()
+            && self.failure.as_ref().is_none_or(|last| last.at.elapsed() >= last.backoff)
     }
 
     /// Repeats the last failure while it is too soon to try again.
     pub(super) fn check_backoff(&self) -> Result<()> {
         match &self.failure {
-            Some(Failure { error, at, backoff }) if at.elapsed() < *backoff => {
+            Some(Failure { error: Some(error), at, backoff }) if at.elapsed() < *backoff => {
                 Err(error.clone().retry_after(backoff.saturating_sub(at.elapsed())))
             }
             _ => Ok(()),
@@ -84,16 +96,22 @@ impl Stock {
     pub(super) fn note(&mut self, started: &Result<Agent>) {
         self.asked_for = false;
         match started {
-            Ok(agent) => self.answer = Some(agent.answer.clone()),
-            Err(error) => self.back_off(error.clone()),
+            Ok(agent) if self.answer.as_ref() == Some(&agent.answer) => {}
+            Ok(agent) => {
+                fs::write(&self.answer_file, json!(agent.answer).to_string()).ok();
+                self.answer = Some(agent.answer.clone());
+            }
+            Err(error) => self.back_off(Some(error.clone())),
         }
     }
 
     /// A success does not reset the backoff, since an agent may start well and die at once, each
     /// time. A while without failure does.
-    fn back_off(&mut self, error: Error) {
-        let backoff = match &self.failure {
-            Some(last) if last.at.elapsed() < last.backoff => return,
+    fn back_off(&mut self, error: Option<Error>) {
+        let backoff = match &mut self.failure {
+            Some(last) if last.at.elapsed() < last.backoff => {
+                return last.error = error.or(last.error.take());
+            }
             Some(last) => (2 * last.backoff).min(MAX_BACKOFF),
             None => FIRST_BACKOFF,
         };
@@ -120,7 +138,7 @@ impl Stock {
         });
         if let Some(error) = death {
             tracing::warn!(agent = self.spec.name, error = error.to_string(), "a warm agent died");
-            self.back_off(failed_to_start(error));
+            self.back_off(None);
         }
         dropped
     }

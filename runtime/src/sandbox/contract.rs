@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::link::wire::{Exit, Up};
+use crate::link::wire::Up;
 use crate::settings::Mount;
 
 macro_rules! suite {
@@ -57,7 +57,7 @@ impl Host {
     async fn open(data_dir: &Path, kind: BackendKind) -> Arc<Sandboxes> {
         let (choice, limits) =
             (BackendChoice { kind: Some(kind), runtime: None }, Limits::default());
-        let budget = Budget::new(limits.messages_in_flight);
+        let budget = Budget::new(&limits);
         Sandboxes::open(data_dir, choice, limits.into(), budget, mpsc::channel(1).0).await.unwrap()
     }
 
@@ -161,7 +161,7 @@ async fn an_exit_is_reported_after_the_last_output(host: &Host) {
     let (_sandbox, mut link) = host.start(&host.spec, None).await;
     link.send_input(&prompt("spawn rest\nstream 500\ncrash 7"));
     let (said, ending) = listen(&mut link).await;
-    let exit = Up::Exited(Exit { wait_status: 7 << 8, out_of_memory: false });
+    let exit = Up::Exited(7 << 8);
     assert_eq!((said.len(), ending), (501, Some(format!("{exit:?}"))));
 }
 
@@ -208,7 +208,7 @@ async fn a_new_link_resumes_the_output_and_takes_no_input_twice(host: &Host) {
     let listener = Listener::bind(&folder).unwrap();
     drop(link);
     let Arrival { stream, purpose, .. } = listener.accept().await;
-    assert_eq!(purpose, Purpose::Control { inputs: 2 });
+    assert_eq!(purpose, Purpose::Control { inputs: 2, offset: 0 });
 
     let mut link = Link::new(stream, 1 << 20, host.sandboxes.budget.clone());
     link.send(&Down::Resume(stored));

@@ -1,5 +1,6 @@
 //! A session's files: its workspace and its home. No link in them is ever followed.
 
+use std::ffi::OsStr;
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, chown};
@@ -75,11 +76,7 @@ impl Folder {
         let _alone = self.occupy().await;
         let folder = self.clone();
         let erase = move || {
-            // An agent can make folders that their owner may not change, as Go's module cache does.
-            folder.walk(0o700).ok();
-            for part in [folder.workspace(), folder.home()].iter().filter(|part| part.exists()) {
-                fs::remove_dir_all(part)?;
-            }
+            remove_folders_in(&Dir::open_ambient_dir(&folder.path, ambient_authority())?)?;
             fs::remove_dir_all(&folder.path)
         };
         if let Err(error) = blocking(erase).await
@@ -92,11 +89,10 @@ impl Folder {
     /// The disk space that the folder takes.
     pub(super) async fn size(&self) -> io::Result<u64> {
         let folder = self.clone();
-        blocking(move || folder.walk(0o500)).await
+        blocking(move || folder.measure()).await
     }
 
-    /// Adds up the files, after giving their owner `rights` on each folder that lacks them.
-    fn walk(&self, rights: u32) -> io::Result<u64> {
+    fn measure(&self) -> io::Result<u64> {
         let root = Dir::open_ambient_dir(&self.path, ambient_authority())?;
         let mut levels = vec![(root.entries()?, root)];
         let mut blocks = 0;
@@ -112,13 +108,9 @@ impl Folder {
                 continue;
             }
             blocks += metadata.blocks();
-            if metadata.mode() & rights != rights {
-                parent
-                    .set_permissions(
-                        entry.file_name(),
-                        Permissions::from_mode(metadata.mode() | rights),
-                    )
-                    .ok();
+            if metadata.mode() & 0o500 != 0o500 {
+                let readable = Permissions::from_mode(metadata.mode() | 0o500);
+                parent.set_permissions(entry.file_name(), readable).ok();
             }
             if let Ok(dir) = entry.open_dir() {
                 levels.push((dir.entries()?, dir));
@@ -132,6 +124,37 @@ impl Folder {
         }
         Ok(blocks * 512)
     }
+}
+
+/// An agent can nest folders deeper than any stack, so each is moved up into `root` and emptied there.
+fn remove_folders_in(root: &Dir) -> io::Result<()> {
+    let (mut due, mut moved) = (Vec::new(), 0u64);
+    for entry in root.entries()? {
+        let entry = entry?;
+        due.extend(entry.file_type()?.is_dir().then(|| entry.file_name()));
+    }
+    // An agent can make folders that their owner may not change, as Go's module cache does.
+    let unlock =
+        |parent: &Dir, name: &OsStr| parent.set_permissions(name, Permissions::from_mode(0o700));
+    let batch = FolderId::random();
+    while let Some(name) = due.pop() {
+        unlock(root, &name)?;
+        let dir = root.open_dir(&name)?;
+        for entry in dir.entries()? {
+            let entry = entry?;
+            if entry.file_type()?.is_dir() {
+                moved += 1;
+                let new_name = format!("{batch}-{moved}");
+                unlock(&dir, &entry.file_name())?;
+                dir.rename(entry.file_name(), root, &new_name)?;
+                due.push(new_name.into());
+            } else {
+                entry.remove_file()?;
+            }
+        }
+        root.remove_dir(name)?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -163,6 +186,20 @@ mod tests {
         folder.erase_if_unowned().await;
         assert!(!folder.path.exists());
         assert!(outside.join("file").exists());
+    }
+
+    #[tokio::test]
+    async fn folders_nested_deeper_than_a_stack_are_erased() {
+        let dir = tempfile::tempdir().unwrap();
+        let folder = folder(dir.path());
+        let mut level = Dir::open_ambient_dir(folder.workspace(), ambient_authority()).unwrap();
+        for _ in 0..15_000 {
+            level.create_dir("d").unwrap();
+            level = level.open_dir("d").unwrap();
+        }
+        assert_eq!(folder.size().await.unwrap_err().kind(), io::ErrorKind::QuotaExceeded);
+        folder.erase_if_unowned().await;
+        assert!(!folder.path.exists());
     }
 
     #[tokio::test]

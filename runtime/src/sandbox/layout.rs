@@ -63,7 +63,7 @@ impl Layout {
         self.root.join("folders")
     }
 
-    fn system(&self) -> PathBuf {
+    pub(super) fn system(&self) -> PathBuf {
         self.root.join("system")
     }
 

@@ -11,7 +11,7 @@ mod occupancy;
 mod upkeep;
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,7 +26,7 @@ use backend::{Backend, Plan};
 pub use backend::{BackendKind, EMPTY_IMAGE};
 pub(crate) use folder::Folder;
 use layout::Layout;
-pub(crate) use occupancy::Signal;
+pub(crate) use occupancy::{Claim, Signal};
 pub use occupancy::{Egress, ModelCall, Occupancy};
 
 use crate::budget::Budget;
@@ -98,8 +98,15 @@ impl Sandboxes {
         self.backend.ping().await
     }
 
+    /// A sandbox that still has the folder also has its lock.
     pub(crate) fn folder(&self, id: FolderId) -> Folder {
-        Folder::new(&self.layout.folders(), id)
+        let held = self.live.iter().find(|live| live.1.id == id).map(|live| live.1.clone());
+        held.unwrap_or_else(|| Folder::new(&self.layout.folders(), id))
+    }
+
+    /// A folder for what the gateway can make anew.
+    pub(crate) fn system(&self) -> PathBuf {
+        self.layout.system()
     }
 
     pub(crate) async fn prepare(&self, spec: &AgentSpec) -> Result<()> {
@@ -214,9 +221,9 @@ async fn accept(
 ) {
     let mut control = Some(control);
     loop {
-        let Arrival { stream, version, purpose, place } = listener.accept().await;
+        let Arrival { stream, purpose, place } = listener.accept().await;
         match purpose {
-            _ if version != wire::VERSION => {}
+            Purpose::Foreign => {}
             Purpose::Control { .. } => drop(control.take().map(|control| control.send(stream))),
             Purpose::Egress => {
                 drop(egress.send(Egress { stream, occupancy: occupancy.clone(), place }).await)

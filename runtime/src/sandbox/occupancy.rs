@@ -6,7 +6,7 @@ use tokio::net::UnixStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::id::SandboxId;
-use crate::{Error, Reason, Result, SessionId};
+use crate::{Budget, Error, Reason, Result, SessionId};
 
 /// News for the session of a sandbox.
 #[derive(Debug)]
@@ -26,8 +26,15 @@ pub struct Occupancy {
     pub sandbox: SandboxId,
     /// The name of its kind of agent.
     pub agent: String,
-    claim: OnceLock<(SessionId, mpsc::Sender<Signal>)>,
+    claim: OnceLock<Claim>,
     model_calls: Arc<Semaphore>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Claim {
+    pub(crate) session: SessionId,
+    pub(crate) budget: Budget,
+    pub(crate) signals: mpsc::Sender<Signal>,
 }
 
 impl Occupancy {
@@ -40,37 +47,41 @@ impl Occupancy {
         }
     }
 
-    pub(crate) fn claim(&self, session: SessionId, signals: mpsc::Sender<Signal>) {
-        self.claim.set((session, signals)).expect("a sandbox serves one session");
+    pub(crate) fn claim(&self, claim: Claim) {
+        self.claim.set(claim).expect("a sandbox serves one session");
     }
 
     pub fn session(&self) -> Option<SessionId> {
-        self.claim.get().map(|(session, _)| *session)
+        self.claim.get().map(|claim| claim.session)
     }
 
     /// A full queue drops the signal. That loses nothing: what fills the queue is activity, which
     /// makes an eviction stale, and a fault is found again.
     pub(crate) fn signal(&self, signal: Signal) {
-        if let Some((_, signals)) = self.claim.get() {
-            signals.try_send(signal).ok();
+        if let Some(claim) = self.claim.get() {
+            claim.signals.try_send(signal).ok();
         }
     }
 
     /// Admits one model call.
     pub fn begin_model_call(self: &Arc<Self>) -> Result<ModelCall> {
-        self.session()
+        let claim = self
+            .claim
+            .get()
             .ok_or_else(|| Reason::Forbidden.because("this sandbox serves no session yet"))?;
         let place = self.model_calls.clone().try_acquire_owned();
         let _place = place
             .map_err(|_| Error::at_capacity("this session has too many model calls under way"))?;
         self.signal(Signal::Activity);
-        Ok(ModelCall { occupancy: self.clone(), _place })
+        Ok(ModelCall { budget: claim.budget.clone(), occupancy: self.clone(), _place })
     }
 }
 
 /// A model call under way.
 #[derive(Debug)]
 pub struct ModelCall {
+    /// That of the session's tenant.
+    pub budget: Budget,
     occupancy: Arc<Occupancy>,
     _place: OwnedSemaphorePermit,
 }

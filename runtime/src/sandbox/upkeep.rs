@@ -11,9 +11,9 @@ use futures_util::StreamExt;
 use futures_util::stream;
 use tokio::time::{sleep, timeout};
 
-use super::{EMPTY_IMAGE, SHIM_PATH, Sandboxes, Signal, WORKSPACE};
+use super::{EMPTY_IMAGE, Folder, SHIM_PATH, Sandboxes, Signal, WORKSPACE};
 use crate::id::SandboxId;
-use crate::link::wire::{Exit, Up};
+use crate::link::wire::Up;
 use crate::settings::AgentSpec;
 use crate::{Context, Error, Reason, Result};
 
@@ -50,7 +50,7 @@ impl Sandboxes {
             link.receive().await.map_err(|error| failed(&error))?;
             match link.next_frame() {
                 None | Some(Ok(Up::Heartbeat { .. })) => {}
-                Some(Ok(Up::Exited(Exit { wait_status: 0, .. }))) => break,
+                Some(Ok(Up::Exited(0))) => break,
                 Some(other) => return Err(failed(&other)),
             }
         }
@@ -88,6 +88,16 @@ impl Sandboxes {
             return Err(Error::at_capacity("the gateway's disk is nearly full"));
         }
         Ok(())
+    }
+
+    /// A session past its limit may wake to clear up. One past twice the limit would only grow.
+    pub(crate) async fn check_wake(&self, folder: &Folder) -> Result<()> {
+        let limit = self.limits.disk;
+        match folder.size().await {
+            Ok(size) if size / 2 > limit.as_u64() => Err(Reason::QuotaExceeded
+                .because(format!("the session's files passed twice the limit of {limit}"))),
+            _ => Ok(()),
+        }
     }
 
     /// Stops each sandbox that is past its limit, or that grows while the disk is nearly full.

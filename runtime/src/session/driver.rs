@@ -19,7 +19,7 @@ use crate::acp::Method;
 use crate::agent::{Agent, Report};
 use crate::connection::{Outbox, Reply};
 use crate::journal::{Head, Page};
-use crate::sandbox::{Folder, Signal};
+use crate::sandbox::{Claim, Folder, Signal};
 use crate::settings::AgentSpec;
 use crate::store::{Change, Record, Row, Summary};
 use crate::{Context, Error, Owner, Reason, Result, SessionId};
@@ -157,6 +157,11 @@ impl Driver {
             self.feed(wake);
 
             let step = self.machine.take_step();
+            if let Some(Error { reason, detail, .. }) = &step.loss {
+                // The message may quote the agent, so the gateway's log does not get it.
+                let (session, tenant) = (self.summary.id, &*self.owner.tenant);
+                tracing::warn!(%session, tenant, ?reason, detail, "a session lost its agent");
+            }
             let outcome = match self.store(&step).await {
                 Ok(()) => self.perform(step.actions).await,
                 Err(error) => Box::pin(self.start_over(error)).await,
@@ -242,11 +247,6 @@ impl Driver {
             }
             Wake::Shutdown => Event::Shutdown,
         };
-        self.handle(event, now);
-    }
-
-    fn handle(&mut self, event: Event, now: Instant) {
-        log_loss(&event, self.summary.id, &self.owner);
         self.machine.handle(event, now);
     }
 
@@ -261,9 +261,9 @@ impl Driver {
                 Report::Stdout(lines) => Event::Stdout(lines),
                 Report::Stderr(text) => Event::Stderr(text),
                 Report::Heartbeat { busy } => Event::Heartbeat { busy },
+                Report::OutOfMemory => Event::OutOfMemory,
                 Report::Gone(error) => Event::Gone(error),
             };
-            log_loss(&event, self.summary.id, &self.owner);
             self.machine.handle(event, now);
         }
     }
@@ -280,9 +280,12 @@ impl Driver {
         Event::Request(ticket, request)
     }
 
-    fn adopt(&mut self, agent: Agent, asked: Instant) -> Event<'static> {
+    fn adopt(&mut self, mut agent: Agent, asked: Instant) -> Event<'static> {
         let (sender, signals) = mpsc::channel(SIGNALS);
-        agent.sandbox.occupancy.claim(self.summary.id, sender);
+        let budget = self.all.budget.of(&self.owner.tenant);
+        agent.link.budget = budget.clone();
+        agent.sandbox.occupancy.claim(Claim { session: self.summary.id, budget, signals: sender });
+        self.early_log.extend(agent.prelude.take());
         let capabilities = &agent.answer.agent_capabilities;
         let resume = capabilities.session_capabilities.resume.as_ref().map(|_| Method::Resume);
         let event = Event::Acquired {
@@ -309,6 +312,7 @@ impl Driver {
             self.early_log.drain(
                 ..self.early_log.len().saturating_sub(self.all.limits.log.as_u64() as usize),
             );
+            self.with_agent(|_, agent| agent.link.acknowledge());
             return Ok(());
         }
 
@@ -471,12 +475,5 @@ impl Driver {
                 inbox.sender_strong_count() == 1 && inbox.is_empty()
             })
             .is_some()
-    }
-}
-
-/// The message may quote the agent, so the gateway's log gets only the reason and the detail.
-fn log_loss(event: &Event, session: SessionId, owner: &Owner) {
-    if let Event::Gone(error) = event {
-        tracing::warn!(%session, tenant = &*owner.tenant, reason = ?error.reason, detail = error.detail, "a session lost its agent");
     }
 }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::settings::Settings;
+use super::settings::{self, Settings};
 use crate::acp::schema::InitializeRequest;
 use crate::acp::{Frame, Update};
 use crate::sandbox::WORKSPACE;
@@ -16,6 +16,8 @@ const MAX_TITLE: usize = 200;
 /// A setup is held in memory and stored again with each change of the session's record.
 const MAX_SETUP: usize = 1024 * 1024;
 const MAX_CWD: usize = 4096;
+/// How many dropped MCP servers a notice names.
+const MAX_NAMES: usize = 16;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Memory {
@@ -69,7 +71,8 @@ impl Setup {
         params.insert("mcpServers".into(), remote.into());
         let dropped_servers = local
             .iter()
-            .map(|server| server["name"].as_str().unwrap_or("(unnamed)").into())
+            .take(MAX_NAMES)
+            .map(|server| shorten(server["name"].as_str().unwrap_or("(unnamed)")))
             .collect();
 
         if let Some(Value::Object(mut meta)) = params.remove("_meta") {
@@ -102,7 +105,8 @@ impl Memory {
         struct Params {
             update: Map<String, Value>,
         }
-        let Ok(Params { update }) = frame.params() else { return false };
+        let small = Some(frame).filter(|frame| frame.text().len() <= settings::MAX_SIZE);
+        let Some(Ok(Params { update })) = small.map(Frame::params) else { return false };
         match (frame.update(), update.get("title")) {
             (Update::Info, Some(title)) => self.title = title.as_str().map(shorten),
             (Update::Info, None) => return false,

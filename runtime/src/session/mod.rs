@@ -24,7 +24,7 @@ use crate::pool::Pool;
 use crate::sandbox::Sandboxes;
 use crate::settings::{AgentSpec, Limits};
 use crate::store::{Sealer, Store};
-use crate::{Error, Owner, Result, SessionId};
+use crate::{Budget, Error, Owner, Result, SessionId};
 
 /// How many commands can wait for a session before their senders do.
 const COMMANDS: usize = 16;
@@ -39,6 +39,7 @@ pub(crate) struct Sessions {
     pub(crate) pool: Arc<Pool>,
     pub(crate) sandboxes: Arc<Sandboxes>,
     pub(crate) limits: Arc<Limits>,
+    pub(crate) budget: Budget,
     pub(crate) live: DashMap<SessionId, Handle>,
     pub(crate) tasks: TaskTracker,
     pub(crate) stop: CancellationToken,

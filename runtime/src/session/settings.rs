@@ -6,7 +6,20 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::acp::{Frame, Kind, Method};
+use crate::acp::{Frame, Kind, Method, schema};
+
+/// Settings are held in memory, and stored again with each change of the session's record.
+pub(super) const MAX_SIZE: usize = 1024 * 1024;
+/// How many options are set again on a wake.
+const MAX_OPTIONS: usize = 64;
+
+/// Reads a response that may hold settings.
+pub(super) fn read_result(response: &Frame<&str>) -> Result<Map<String, Value>, schema::Error> {
+    if response.text().len() > MAX_SIZE {
+        return Err(schema::Error::new(0, "its settings take more than 1 MiB"));
+    }
+    response.result()
+}
 
 /// The agent's answer to `session/new` without its id, kept up to date.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -40,7 +53,7 @@ impl Settings {
         let mut options: Vec<_> =
             self.0.get("configOptions").and_then(Value::as_array).into_iter().flatten().collect();
         options.sort_by_key(|option| option["category"] != "model");
-        let options = options.into_iter().map(|option| Setting::Option {
+        let options = options.into_iter().take(MAX_OPTIONS).map(|option| Setting::Option {
             id: option["id"].clone(),
             value: option["currentValue"].clone(),
         });
@@ -50,10 +63,6 @@ impl Settings {
         model.into_iter().chain(options).chain(mode).collect()
     }
 
-    pub(super) fn has(&self, setting: &Setting) -> bool {
-        self.choices().contains(setting)
-    }
-
     /// Follows a setting that the agent accepted with `result`.
     pub(super) fn apply(&mut self, setting: &Setting, result: Map<String, Value>) {
         match setting {
@@ -61,22 +70,6 @@ impl Settings {
             Setting::Mode(id) => self.choose("modes", "currentModeId", "mode", id),
             Setting::Option { .. } => self.note_update(result),
         }
-    }
-
-    /// Follows a client's request and the agent's response. Returns whether they changed a setting.
-    pub(super) fn note_call(&mut self, request: &Frame, response: &Frame<&str>) -> bool {
-        let field = |name: &str| {
-            request.params::<Value>().map_or(Value::Null, |params| params[name].clone())
-        };
-        let setting = match request.kind() {
-            Kind::Request(Method::SetMode) => Setting::Mode(field("modeId")),
-            Kind::Request(Method::SetModel) => Setting::Model(field("modelId")),
-            Kind::Request(Method::SetConfigOption) => {
-                Setting::Option { id: field("configId"), value: field("value") }
-            }
-            _ => return false,
-        };
-        response.result().map(|result| self.apply(&setting, result)).is_ok()
     }
 
     /// Follows a message that holds a `currentModeId` or a list of `configOptions`.
@@ -112,6 +105,25 @@ impl Settings {
 }
 
 impl Setting {
+    /// What a client's request chooses, if anything.
+    pub(super) fn read(request: &Frame) -> crate::Result<Option<Self>> {
+        let Kind::Request(method @ (Method::SetMode | Method::SetModel | Method::SetConfigOption)) =
+            request.kind()
+        else {
+            return Ok(None);
+        };
+        if request.text().len() > MAX_SIZE {
+            return Err(crate::Reason::MessageTooLarge.because("a setting may take up to 1 MiB"));
+        }
+        let mut params: Map<String, Value> = request.params()?;
+        let mut field = |name| params.remove(name).unwrap_or_default();
+        Ok(Some(match method {
+            Method::SetMode => Self::Mode(field("modeId")),
+            Method::SetModel => Self::Model(field("modelId")),
+            _ => Self::Option { id: field("configId"), value: field("value") },
+        }))
+    }
+
     /// The request that chooses it, without the `sessionId`.
     pub(super) fn request(&self) -> (Method, Value) {
         match self {

@@ -1,7 +1,7 @@
 //! An ACP agent that does what its prompt says, one command to a line. See `script` for them.
 //!
 //! Its environment sets how it starts: `START_MS` delays it, and `QUIRK` is one of `no-load`,
-//! `fail-load`, `crash-load`, `resume-only`, `login`, `hang-new`, `early` and `eager`.
+//! `fail-load`, `crash-load`, `resume-only`, `login`, `hang-new`, `early`, `noisy` and `eager`.
 
 mod model;
 mod script;
@@ -25,6 +25,9 @@ fn main() {
     thread::sleep(Duration::from_millis(env::var("START_MS").map_or(0, |ms| script::number(&ms))));
 
     let mut agent = Agent { quirk: env::var("QUIRK").unwrap_or_default(), ..Agent::default() };
+    if agent.quirk == "noisy" {
+        print_line(b"A banner\n");
+    }
     if agent.quirk == "eager" {
         model::call("POST", "/v1/messages {}", |text| drop(script::append("answer", text)));
     }
@@ -67,6 +70,9 @@ impl Agent {
                     update(
                         json!({ "sessionUpdate": "available_commands_update", "availableCommands": [] }),
                     );
+                }
+                if quirk == "noisy" {
+                    eprint!("{}", "starting\n".repeat(100_000));
                 }
                 fs::remove_file(history()).ok();
                 let mut result = settings("small");
@@ -124,9 +130,14 @@ impl Agent {
         self.turn = Some(sender);
         let turn = script::Turn { inbox, received: self.received.clone() };
         thread::spawn(move || {
-            let stop_reason =
-                prompt.lines().try_for_each(|line| turn.obey(line)).err().unwrap_or("end_turn");
-            send(json!({ "id": id, "result": { "stopReason": stop_reason } }));
+            send(match prompt.lines().try_for_each(|line| turn.obey(line)).err() {
+                Some(script::FAILED) => {
+                    json!({ "id": id, "error": { "code": -32603, "message": "it failed" } })
+                }
+                stopped => {
+                    json!({ "id": id, "result": { "stopReason": stopped.unwrap_or("end_turn") } })
+                }
+            });
         });
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 use std::net::TcpStream;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -22,6 +22,8 @@ pub(crate) struct Turn {
 
 /// The stop reason of a turn that ends early.
 type Stopped = &'static str;
+/// The turn ends with an error instead.
+pub(crate) const FAILED: Stopped = "failed";
 
 impl Turn {
     pub(crate) fn obey(&self, line: &str) -> Result<(), Stopped> {
@@ -45,9 +47,12 @@ impl Turn {
             "wait" => self.sleep(Duration::MAX).map_err(|_| "end_turn")?,
             "hang" => thread::sleep(Duration::MAX),
             "crash" => std::process::exit(number(rest) as i32),
-            "eat" => drop(std::hint::black_box(vec![1u8; number(rest) as usize])),
+            "fail" => return Err(FAILED),
+            "eat" => eat(rest),
+            // `work ERRAND ARGUMENT`: a process that it waits for.
+            "work" => drop(spawn(first, second).and_then(|mut child| child.wait())),
             // `spawn ERRAND [ARGUMENT]`: a process that outlives the turn.
-            "spawn" => say(&outcome(spawn(first, second).map(|()| "spawned"))),
+            "spawn" => say(&outcome(spawn(first, second).map(|_| "spawned"))),
 
             "remember" => append(&history(), &format!("{rest}\n")).expect("home is writable"),
             "recall" => say(&fs::read_to_string(history()).unwrap_or_default()),
@@ -147,15 +152,16 @@ fn question(id: &str, kinds: &str) {
     send(json!({ "id": id, "method": "session/request_permission", "params": params }));
 }
 
-fn spawn(errand: &str, argument: &str) -> io::Result<()> {
-    Command::new(env::current_exe()?)
-        .args([errand, argument])
-        .stdin(Stdio::piped())
-        .spawn()
-        .map(drop)
+fn eat(bytes: &str) {
+    thread::sleep(Duration::from_millis(200));
+    std::hint::black_box(vec![1u8; number(bytes) as usize]);
 }
 
-/// What a spawned process does: `burn MILLISECONDS` of CPU, or `rest`.
+fn spawn(errand: &str, argument: &str) -> io::Result<Child> {
+    Command::new(env::current_exe()?).args([errand, argument]).stdin(Stdio::piped()).spawn()
+}
+
+/// What a spawned process does: `burn MILLISECONDS` of CPU, `eat BYTES`, or `rest`.
 pub(crate) fn run_errand(errand: &str, argument: Option<String>) {
     match errand {
         "burn" => {
@@ -164,6 +170,7 @@ pub(crate) fn run_errand(errand: &str, argument: Option<String>) {
             while Instant::now() < until {}
             fs::write("burnt", "done").expect("the workspace is writable");
         }
+        "eat" => eat(&argument.unwrap_or_default()),
         _ => thread::sleep(Duration::MAX),
     }
 }

@@ -16,6 +16,9 @@ static SCHEMA: LazyLock<Value> = LazyLock::new(|| {
 /// `answers` is the method of the request, if `message` is a response.
 pub(super) fn check(message: &Value, answers: Option<&str>) {
     assert_eq!(message["jsonrpc"], "2.0");
+    if std::env::var_os("ACPGATE_TEST_NO_SCHEMA").is_some() {
+        return;
+    }
     let (name, value) = match (message["method"].as_str(), answers) {
         (Some(method), _) => (definition(method, false), &message["params"]),
         _ if !message["error"].is_null() => (Some("Error"), &message["error"]),

@@ -5,21 +5,42 @@ use serde_json::json;
 use super::{Machine, Response, Ticket, cancelled};
 use crate::Error;
 use crate::acp::{Frame, Method, write};
+use crate::session::settings::{self, Setting};
 
 #[derive(Debug)]
 pub(super) struct Call {
     ticket: Ticket,
-    frame: Frame,
-    /// The id under which it went to the agent.
-    sent: Option<u64>,
+    /// What it chooses, if it is such a request.
+    setting: Option<Setting>,
+    delivery: Delivery,
+}
+
+/// Where a client's request is on its way to the agent.
+#[derive(Debug)]
+pub(super) enum Delivery {
+    /// The agent is not ready yet.
+    Held(Frame),
+    /// Sent under this id. It is never sent again.
+    Sent(u64),
 }
 
 impl Machine {
     pub(super) fn accept_call(&mut self, ticket: Ticket, frame: Frame) {
-        if self.calls.len() >= self.limits.requests {
-            self.fail(ticket, Error::at_capacity("the agent has too many requests to answer"));
-        } else {
-            self.calls.push(Call { ticket, frame, sent: None });
+        let held = self.calls.iter().map(|call| match &call.delivery {
+            Delivery::Held(frame) => frame.text().len(),
+            Delivery::Sent(_) => 0,
+        });
+        if self.calls.len() >= self.limits.requests
+            || held.sum::<usize>() + frame.text().len() > self.limits.max_message()
+        {
+            return self
+                .fail(ticket, Error::at_capacity("the agent has too many requests to answer"));
+        }
+        match Setting::read(&frame) {
+            Ok(setting) => {
+                self.calls.push(Call { ticket, setting, delivery: Delivery::Held(frame) })
+            }
+            Err(error) => self.fail(ticket, error),
         }
     }
 
@@ -28,8 +49,9 @@ impl Machine {
             return;
         }
         let mut calls = std::mem::take(&mut self.calls);
-        for call in calls.iter_mut().filter(|call| call.sent.is_none()) {
-            call.sent = Some(self.forward(&call.frame));
+        for call in &mut calls {
+            let Delivery::Held(frame) = &call.delivery else { continue };
+            call.delivery = Delivery::Sent(self.forward(frame));
             // A call is work, so the agent is reserved anew. One that is never answered must not
             // hold the agent for ever, so the session still counts as idle.
             if self.turn.is_none() {
@@ -41,22 +63,31 @@ impl Machine {
 
     /// Returns whether `id` was a call's.
     pub(super) fn finish_call(&mut self, id: u64, response: &Frame<&str>) -> bool {
-        let Some(at) = self.calls.iter().position(|call| call.sent == Some(id)) else {
+        let Some(at) = self
+            .calls
+            .iter()
+            .position(|call| matches!(call.delivery, Delivery::Sent(sent) if sent == id))
+        else {
             return false;
         };
         let call = self.calls.remove(at);
-        self.step.save |= self.memory.settings.note_call(&call.frame, response);
+        if let Some(setting) = &call.setting
+            && let Ok(result) = settings::read_result(response)
+        {
+            self.memory.settings.apply(setting, result);
+            self.step.save = true;
+        }
         self.respond(call.ticket, Response::Agent(response.clone().into_owned()));
         true
     }
 
     pub(super) fn withdraw_call(&mut self, ticket: Ticket) {
         let Some(at) = self.calls.iter().position(|call| call.ticket == ticket) else { return };
-        match self.calls[at].sent {
-            Some(id) => {
+        match self.calls[at].delivery {
+            Delivery::Sent(id) => {
                 self.send(write::notification(Method::CancelRequest, &json!({ "requestId": id })))
             }
-            None => {
+            Delivery::Held(_) => {
                 self.calls.remove(at);
                 self.fail(ticket, cancelled());
             }

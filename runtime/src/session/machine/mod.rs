@@ -28,6 +28,7 @@ use crate::acp::schema::{Notice, NoticeSeverity};
 use crate::acp::{Frame, Method, write};
 use crate::journal::{self, Decider, Head, Kind, Page};
 use crate::settings::{AgentSpec, Limits};
+use crate::tail::Tail;
 use crate::{Error, Reason, SessionId, agent};
 
 /// Model calls that fail in a row before the client is told.
@@ -84,6 +85,8 @@ pub(crate) enum Event<'a> {
     Heartbeat {
         busy: bool,
     },
+    /// One of the sandbox's processes was killed for lack of memory.
+    OutOfMemory,
     /// The sandbox used the network.
     Activity,
     ModelCall(Option<String>),
@@ -136,6 +139,8 @@ pub(crate) struct Step {
     pub(crate) save: bool,
     /// A turn began or ended.
     pub(crate) touched: bool,
+    /// Why the agent failed, if it did.
+    pub(crate) loss: Option<Error>,
 }
 
 /// A session's state, as users know it.
@@ -197,6 +202,8 @@ pub(crate) struct Machine {
     /// The sandbox is past `max_lifetime`.
     retiring: bool,
     model_failures: u32,
+    stderr: Tail,
+    ran_out_of_memory: Option<Instant>,
     idle: Option<Idle>,
     spells: u64,
 
@@ -236,6 +243,8 @@ impl Machine {
             muted: false,
             retiring: false,
             model_failures: 0,
+            stderr: Tail::default(),
+            ran_out_of_memory: None,
             idle: None,
             spells: 0,
             creating: None,
@@ -264,7 +273,14 @@ impl Machine {
             Event::Acquired { restore, born, spent } => self.begin_handshake(restore, born, spent),
             Event::Gone(error) => self.lose_agent(error),
             Event::Stdout(lines) => self.on_stdout(lines),
-            Event::Stderr(text) => self.step.log.extend_from_slice(text),
+            Event::Stderr(text) => {
+                self.stderr.push(text);
+                self.step.log.extend_from_slice(text);
+            }
+            Event::OutOfMemory => {
+                self.ran_out_of_memory = Some(now);
+                self.log("a process was killed for lack of memory");
+            }
             Event::Heartbeat { busy: false } => {}
             Event::Heartbeat { busy: true } | Event::Activity => self.restart_idle_clock(),
             Event::ModelCall(failure) => self.on_model_call(failure),
@@ -457,7 +473,8 @@ impl Machine {
     }
 
     /// The agent failed by itself.
-    fn lose_agent(&mut self, mut error: Error) {
+    fn lose_agent(&mut self, error: Error) {
+        let mut error = self.stderr.explain(error);
         if !self.is_ready() {
             error = agent::failed_to_start(error);
             self.note_failed_start();
@@ -465,6 +482,7 @@ impl Machine {
             self.fail_queue(&error);
         }
         self.stop_agent(&error);
+        self.step.loss = Some(error);
     }
 
     /// Puts the session to sleep. Whatever waited for this agent gets `error`.
@@ -477,6 +495,7 @@ impl Machine {
         self.phase = Phase::Asleep;
         self.timers = Timers::default();
         (self.idle, self.retiring, self.model_failures) = (None, false, 0);
+        (self.stderr, self.ran_out_of_memory) = (Tail::default(), None);
 
         self.close_questions(|| Decider::Agent);
         self.end_turn(Response::Error(error.clone()));

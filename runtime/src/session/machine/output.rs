@@ -1,9 +1,11 @@
 //! What the agent prints: its notifications, requests and responses, and its noise.
 
+use serde::de::IgnoredAny;
+
 use super::{Machine, Phase, Response};
-use crate::Reason;
 use crate::acp::{self, Frame, Method, Update, write};
 use crate::journal::Kind;
+use crate::{Reason, agent};
 
 /// How much of a line that is not JSON-RPC reaches the log.
 const MAX_NOISE: usize = 16 * 1024;
@@ -74,7 +76,15 @@ impl Machine {
     }
 
     fn on_response(&mut self, frame: Frame<&str>) {
+        let lacked_memory =
+            self.ran_out_of_memory.is_some_and(|at| self.now - at < agent::OUT_OF_MEMORY_ECHO);
         match frame.id().parse() {
+            // An agent whose worker was killed may live on to report that, and be of no more use.
+            Ok(id)
+                if self.ends_turn(id) && lacked_memory && frame.result::<IgnoredAny>().is_err() =>
+            {
+                self.lose_agent(agent::out_of_memory(&self.spec));
+            }
             Ok(id) if self.ends_turn(id) => self.end_turn(Response::Agent(frame.into_owned())),
             Ok(id) if self.advance_handshake(id, &frame) || self.finish_call(id, &frame) => {}
             _ => self.log("dropped a response to no open request"),

@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use crate::acp::schema::ErrorCode;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::timers::Timer;
 use super::{Machine, Phase, Response};
-use crate::acp::{Frame, Method};
-use crate::session::settings::{Setting, Settings};
+use crate::acp::{Frame, Method, Update};
+use crate::session::settings::{self, Setting, Settings};
+use crate::tail::excerpt;
 use crate::{Reason, agent};
 
 /// Agents that die while loading a session, in a row, before the session is given up as lost.
@@ -40,10 +41,15 @@ enum Stage {
 }
 
 impl Handshake {
-    /// Keeps a notification for later, unless it is an old session's replay.
+    /// Keeps a notification for later, unless it is an old session's replay or the echo of a setting.
     pub(super) fn hold(&mut self, frame: Frame<&str>) {
-        self.early_bytes += frame.text().len();
-        if matches!(self.stage, Stage::New) && self.early_bytes <= MAX_EARLY {
+        let is_news = match self.stage {
+            Stage::New => true,
+            Stage::Apply => frame.update() == Update::Other,
+            Stage::Initialize | Stage::Load => false,
+        };
+        self.early_bytes += if is_news { frame.text().len() } else { 0 };
+        if is_news && self.early_bytes <= MAX_EARLY {
             self.early.push(frame.into_owned());
         }
     }
@@ -75,7 +81,7 @@ impl Machine {
     fn enter(&mut self, stage: Stage, method: Method, params: Value) {
         let id = self.request(method, &params);
         if let Phase::Handshake(handshake) = &mut self.phase {
-            (handshake.stage, handshake.awaited, handshake.early_bytes) = (stage, id, 0);
+            (handshake.stage, handshake.awaited) = (stage, id);
         }
     }
 
@@ -85,7 +91,7 @@ impl Machine {
         if handshake.awaited != id {
             return false;
         }
-        match (&handshake.stage, response.result::<Map<String, Value>>()) {
+        match (&handshake.stage, settings::read_result(response)) {
             (Stage::Load | Stage::New, Err(error)) if error.code == ErrorCode::AuthRequired => {
                 self.memory.failed_loads = 0;
                 self.lose_agent(agent::refusal(&self.spec, &error));
@@ -108,7 +114,7 @@ impl Machine {
             (Stage::Load, Err(error)) => {
                 self.log(&format!(
                     "the agent cannot load its session: {}",
-                    agent::excerpt(&error.message)
+                    excerpt(&error.message)
                 ));
                 self.start_afresh();
             }
@@ -130,7 +136,7 @@ impl Machine {
                 match outcome {
                     Ok(result) => handshake.settings.apply(setting, result),
                     Err(error) => {
-                        let why = agent::excerpt(&error.message);
+                        let why = excerpt(&error.message);
                         let text = format!("The session's {setting} could not be set again: {why}");
                         self.notice(text);
                     }
@@ -147,10 +153,10 @@ impl Machine {
 
     fn apply_next_setting(&mut self) {
         let Phase::Handshake(handshake) = &mut self.phase else { return };
-        let wanted = self.memory.settings.choices();
+        let (wanted, current) = (self.memory.settings.choices(), handshake.settings.choices());
         let next = wanted
             .into_iter()
-            .find(|setting| !handshake.settings.has(setting) && !handshake.tried.contains(setting));
+            .find(|setting| !current.contains(setting) && !handshake.tried.contains(setting));
         let Some(setting) = next else { return self.finish_handshake() };
 
         let (method, mut params) = setting.request();

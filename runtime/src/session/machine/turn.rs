@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
 
+use super::calls::Delivery;
 use super::timers::Timer;
 use super::{Machine, Response, Ticket};
 use crate::acp::{Frame, Method, write};
@@ -27,14 +28,6 @@ pub(super) struct Turn {
     cut: Option<Cut>,
     /// What is left of `turn_timeout`, while its clock stands still.
     time_left: Option<Duration>,
-}
-
-#[derive(Debug)]
-enum Delivery {
-    /// The agent is not ready yet.
-    Held(Frame),
-    /// Sent under this id. It is never sent again.
-    Sent(u64),
 }
 
 /// Why the agent was told to stop. It decides the answer, whatever the agent then does.
