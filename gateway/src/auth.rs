@@ -12,6 +12,8 @@ use tokio::time::Instant;
 
 /// The `iss` and `aud` of the installation's own tokens.
 const OWN_NAME: &str = "acpgate";
+/// The tenant and the subject of whoever runs a gateway and its client commands on one machine.
+pub(crate) const LOCAL_USER: &str = "me";
 /// A token may claim to last for longer than a timer can count.
 const FAR_ENOUGH: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 

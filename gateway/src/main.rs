@@ -1,12 +1,15 @@
 //! The `acpgate` command.
 
 mod auth;
+mod client;
 mod config;
 mod data_dir;
 mod demo;
+mod directory;
 mod edge;
 mod egress;
 mod serve;
+mod terminal;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -36,6 +39,10 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         config: Option<PathBuf>,
     },
+    /// Run one turn in this terminal
+    Run(client::run::Arguments),
+    /// Be a stdio ACP agent for an editor, bridged to a gateway
+    Connect(client::connect::Arguments),
     /// Print a token, signed with this installation's key
     Token {
         /// The organisation that the token speaks for
@@ -65,31 +72,31 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    match run(Cli::parse().command) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("acpgate: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    // Pingora, jsonwebtoken and tungstenite then use the same cryptography.
+    rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
+    run(Cli::parse().command).unwrap_or_else(|error| {
+        eprintln!("acpgate: {}", terminal::inert(&format!("{error:#}")));
+        ExitCode::FAILURE
+    })
 }
 
-fn run(command: Command) -> Result<()> {
+fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Serve { config } => serve::run(Config::load(config.as_deref())?),
+        Command::Serve { config } => serve::run(Config::load(config.as_deref())?)?,
+        Command::Run(arguments) => return client::run::run(arguments),
+        Command::Connect(arguments) => client::connect::run(arguments)?,
         Command::Token { tenant, subject, scope, ttl, config } => {
             let data_dir = DataDir::open(Config::data_dir(config.as_deref())?)?;
             println!(
                 "{}",
                 Tokens::new(&data_dir.token_key()?)?.mint(&tenant, &subject, &scope, ttl)?
             );
-            Ok(())
         }
         Command::Check { config } => {
             Config::load(Some(&config))?;
             println!("{} is valid", config.display());
-            Ok(())
         }
-        Command::DemoAgent => demo::run(),
+        Command::DemoAgent => demo::run()?,
     }
+    Ok(ExitCode::SUCCESS)
 }

@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
-use acpgate_runtime::{Options, Runtime};
+use acpgate_runtime::{Options, Runtime, Stop};
 use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -19,6 +19,7 @@ use tracing_subscriber::prelude::*;
 use crate::auth::Tokens;
 use crate::config::Config;
 use crate::data_dir::DataDir;
+use crate::directory::Listing;
 use crate::edge::Edge;
 use crate::egress;
 
@@ -28,8 +29,6 @@ const EGRESS_BACKLOG: usize = 64;
 
 pub(crate) fn run(config: Config) -> Result<()> {
     start_logging()?;
-    // Pingora and jsonwebtoken then use the same cryptography.
-    rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
     // Every sandbox and every client takes descriptors.
     let mut files = getrlimit(Resource::Nofile);
     files.current = files.maximum;
@@ -46,18 +45,16 @@ async fn serve(mut config: Config) -> Result<()> {
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut stop = std::pin::pin!(async move {
         tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+            _ = terminate.recv() => Stop::HandOver,
+            _ = interrupt.recv() => Stop::EndAll,
         }
     });
 
     let listener = TcpListener::bind(config.listen)
         .with_context(|| format!("cannot listen on {}", config.listen))?;
-    let url = format!(
-        "{}://{}",
-        if config.tls.is_some() { "https" } else { "http" },
-        listener.local_addr()?
-    );
+    let (scheme, address) =
+        (if config.tls.is_some() { "https" } else { "http" }, listener.local_addr()?);
+    let url = format!("{scheme}://{address}");
     let data_dir = DataDir::open(config.data_dir.clone())?;
     let tokens = Tokens::new(&data_dir.token_key()?)?;
 
@@ -73,18 +70,21 @@ async fn serve(mut config: Config) -> Result<()> {
     });
     let runtime = tokio::select! {
         runtime = starting => Arc::new(runtime?),
-        () = &mut stop => return Ok(()),
+        _ = &mut stop => return Ok(()),
     };
     tokio::spawn(egress::serve(streams, std::mem::take(&mut config.routes), runtime.clone()));
 
+    let _listing = Listing::new(scheme, address, data_dir.path()).inspect_err(
+        |error| tracing::info!(%error, "client commands will need this gateway's URL and a token"),
+    );
     let greeting = greeting(&config, &url, &runtime)?;
     let edge = Edge::start(listener, config, tokens, runtime.clone())?;
     tracing::info!(url, backend = %runtime.backend(), "listening");
     print!("{greeting}");
 
-    stop.await;
-    tracing::info!("stopping");
-    timeout(STOP_STAGE, runtime.stop_sessions()).await.ok();
+    let stop = stop.await;
+    tracing::info!(?stop, "stopping");
+    timeout(STOP_STAGE, runtime.stop_sessions(stop)).await.ok();
     timeout(STOP_STAGE, async { tokio::join!(edge.stop(), runtime.settle()) }).await.ok();
     Ok(())
 }
@@ -117,18 +117,9 @@ fn greeting(config: &Config, url: &str, runtime: &Runtime) -> Result<String> {
         writeln!(text, "  {preset}: skipped, because {secret} is not set")?;
     }
 
-    let quote = |path: &std::path::Path| shell_words::quote(&path.to_string_lossy()).into_owned();
-    let mut token = format!("{} token --tenant me --subject me", quote(&std::env::current_exe()?));
-    if let Some(path) = &config.path {
-        write!(token, " --config {}", quote(&std::path::absolute(path)?))?;
-    }
+    let program = std::env::current_exe()?;
     let agent = config.default_agent.as_ref().unwrap_or(&config.agents[0].name);
-    let initialize =
-        r#"{"jsonrpc":"2.0","id":1,"method":"initialize","params":{"protocolVersion":1}}"#;
-    writeln!(text, "\nTry:\n\n  TOKEN=$({token})")?;
-    writeln!(
-        text,
-        "  curl {url}/agents/{agent}/acp -H \"Authorization: Bearer $TOKEN\" \\\n    --json '{initialize}'\n"
-    )?;
+    let program = shell_words::quote(&program.to_string_lossy()).into_owned();
+    writeln!(text, "\nTry:\n\n  {program} run --agent {agent} 'Say hello'\n")?;
     Ok(text)
 }

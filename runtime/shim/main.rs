@@ -21,7 +21,7 @@ use agent::Agent;
 use link::Link;
 use output::Output;
 use sys::Watch;
-use wire::{Down, READ_SIZE, Up};
+use wire::{Down, READ_SIZE, Timing, Up};
 
 const REDIAL: Duration = Duration::from_millis(100);
 /// While output flows, how often to look for a kill that it may be about.
@@ -54,8 +54,7 @@ struct Shim {
     started: bool,
     /// The number of the last input taken.
     inputs: u64,
-    heartbeat: Duration,
-    orphan_timeout: Duration,
+    timing: Timing,
     /// When the gateway was last known to be there.
     last_contact: Instant,
     last_beat: Instant,
@@ -79,9 +78,11 @@ impl Shim {
             output: Output::default(),
             started: false,
             inputs: 0,
-            // These two hold until the gateway has sent its own.
-            heartbeat: Duration::from_secs(1),
-            orphan_timeout: Duration::from_secs(60),
+            // It holds until the gateway has sent its own.
+            timing: Timing {
+                heartbeat: Duration::from_secs(1),
+                orphan_timeout: Duration::from_secs(60),
+            },
             last_contact: Instant::now(),
             last_beat: Instant::now(),
             cpu_time: Duration::ZERO,
@@ -101,15 +102,15 @@ impl Shim {
 
     fn step(&mut self, buffer: &mut [u8; READ_SIZE]) -> ControlFlow<()> {
         let now = Instant::now();
-        if now - self.last_beat >= self.heartbeat {
+        if now - self.last_beat >= self.timing.heartbeat {
             self.beat(now);
         }
         self.link.send(&mut self.output);
 
-        let mut timeout = self.heartbeat - (now - self.last_beat);
+        let mut timeout = self.timing.heartbeat - (now - self.last_beat);
         if self.link.answered {
             self.last_contact = now;
-        } else if now - self.last_contact >= self.orphan_timeout {
+        } else if now - self.last_contact >= self.timing.orphan_timeout {
             return ControlFlow::Break(());
         }
         if self.link.stream.is_none() {
@@ -165,14 +166,14 @@ impl Shim {
         match Down::decode(frame) {
             Some(Down::Start(start)) if !self.started => {
                 (self.started, self.link.answered) = (true, true);
-                (self.heartbeat, self.orphan_timeout) = (start.heartbeat, start.orphan_timeout);
+                self.timing = start.timing;
                 match Agent::start(&start) {
                     Ok(agent) => self.agent = agent,
                     Err(why) => self.output.push(&Up::Failed(&why)),
                 }
             }
-            Some(Down::Resume(offset)) => {
-                self.link.answered = true;
+            Some(Down::Resume { offset, timing }) => {
+                (self.link.answered, self.timing) = (true, timing);
                 self.output.rewind(offset);
             }
             Some(Down::Ack(offset)) => self.output.acknowledge(offset),

@@ -66,25 +66,31 @@ impl Agent {
         let born = Instant::now();
         let limit = spec.lifecycle.start_timeout;
         let started = timeout(limit, sandboxes.start(spec, folder, held, id)).await;
-        let (sandbox, link) = started.map_err(|_| start_timed_out(limit))??;
-
-        let answer = Arc::new(InitializeResponse::new(ProtocolVersion::V1));
-        let mut agent = Self {
-            link,
-            sandbox,
-            answer,
-            born,
-            spec: spec.clone(),
-            prelude: Tail::default(),
-            ran_out_of_memory: None,
-            last_heard: born,
-        };
+        let mut agent = Self::new(started.map_err(|_| start_timed_out(limit))??, spec, born);
         let answer = timeout(limit.saturating_sub(born.elapsed()), agent.initialize()).await;
         let answer = answer.unwrap_or_else(|_| Err(start_timed_out(limit)));
         agent.answer =
             Arc::new(answer.map_err(|error| agent.prelude.explain(failed_to_start(error)))?);
         agent.last_heard = Instant::now();
         Ok(agent)
+    }
+
+    /// An agent that has yet to be initialized, or that an earlier gateway has set up.
+    pub(crate) fn new(
+        (sandbox, link): (Arc<Sandbox>, Link),
+        spec: &Arc<AgentSpec>,
+        born: Instant,
+    ) -> Self {
+        Self {
+            link,
+            sandbox,
+            answer: Arc::new(InitializeResponse::new(ProtocolVersion::V1)),
+            born,
+            spec: spec.clone(),
+            prelude: Tail::default(),
+            ran_out_of_memory: None,
+            last_heard: born,
+        }
     }
 
     async fn initialize(&mut self) -> Result<InitializeResponse> {

@@ -28,6 +28,7 @@ pub enum Reason {
     QuotaExceeded,
     AgentStartFailed,
     AgentExited,
+    AgentIncompatible,
     AgentOutOfMemory,
     AgentUnresponsive,
     TurnTimeout,

@@ -12,6 +12,7 @@ mod error;
 mod id;
 mod journal;
 mod link;
+mod permission;
 mod pool;
 mod runtime;
 mod sandbox;
@@ -22,10 +23,10 @@ mod tail;
 
 pub use acp::{Frame, Invalid, error_response};
 pub use budget::{Budget, Share};
-pub use connection::{Connection, Lanes};
+pub use connection::{Connection, Lanes, Source};
 pub use error::{Context, Error, Reason, Result};
 pub use id::{ConnectionId, Owner, SandboxId, SessionId};
-pub use runtime::{Options, Runtime};
+pub use runtime::{Options, Runtime, Stop};
 pub use sandbox::{
     BackendChoice, BackendKind, EGRESS_PORT, EMPTY_IMAGE, Egress, HOME, ModelCall, Occupancy,
     WORKSPACE,

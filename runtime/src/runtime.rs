@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use dashmap::DashMap;
 use secrecy::SecretString;
@@ -35,6 +36,15 @@ pub struct Options {
     pub egress: mpsc::Sender<Egress>,
 }
 
+/// What becomes of sessions' agents when the gateway stops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// They go on working, for the next gateway to adopt within `orphan_timeout`.
+    HandOver,
+    /// Their turns fail, and their sandboxes are removed.
+    EndAll,
+}
+
 pub struct Runtime {
     sessions: Arc<Sessions>,
     agents: BTreeMap<String, Arc<AgentSpec>>,
@@ -44,7 +54,8 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    /// Opens the store, clears away what an earlier gateway left, and proves that a sandbox works.
+    /// Opens the store, proves that a sandbox works, and goes on with the sessions that an earlier
+    /// gateway left awake. Whatever else that one left is cleared away.
     pub async fn start(options: Options) -> Result<Self> {
         let Options { data_dir, store_key, backend, max_agents, limits, agents, egress } = options;
         let lock = File::create(data_dir.join("lock"))
@@ -59,12 +70,15 @@ impl Runtime {
         let (budget, limits) = (Budget::new(&limits), Arc::new(limits));
         let sandboxes =
             Sandboxes::open(&data_dir, backend, limits.clone(), budget.clone(), egress).await?;
-        let recovered = sandboxes.recover().await;
+        let agents: BTreeMap<_, _> =
+            agents.into_iter().map(|spec| (spec.name.clone(), Arc::new(spec))).collect();
+        let mut awake = store.awake().await?;
+        awake.retain(|(record, _)| agents.contains_key(&record.agent));
+        let recovered =
+            sandboxes.recover(&awake.iter().filter_map(|(_, sandbox)| *sandbox).collect()).await;
         sandboxes.settle().await;
         recovered?;
 
-        let agents: BTreeMap<_, _> =
-            agents.into_iter().map(|spec| (spec.name.clone(), Arc::new(spec))).collect();
         let stop = CancellationToken::new();
         let pool = Pool::new(
             sandboxes.clone(),
@@ -84,7 +98,11 @@ impl Runtime {
             live: DashMap::new(),
             tasks: TaskTracker::new(),
             stop,
+            hands_over: false.into(),
         });
+        for (record, sandbox) in awake {
+            sessions.revive(&record, &agents[&record.agent], sandbox);
+        }
         sessions.tasks.spawn(pool.run());
 
         let [first, second, third] = [(); 3].map(|()| sessions.clone());
@@ -104,14 +122,16 @@ impl Runtime {
 
     /// Opens an ACP connection of `owner` to the agent of that name.
     pub fn connect(&self, owner: Owner, agent: &str) -> Result<Connection> {
-        let spec = self
-            .agents
-            .get(agent)
-            .ok_or_else(|| Reason::AgentNotFound.because("no agent has that name"))?;
+        let spec = self.agents.get(agent).ok_or_else(|| self.no_agent("no agent has that name"))?;
         let place = self.connections.clone().try_acquire_owned();
         let place =
             place.map_err(|_| Error::at_capacity("the gateway has too many connections"))?;
         Ok(Connection::new(self.sessions.clone(), owner, spec.clone(), place))
+    }
+
+    pub fn no_agent(&self, problem: &str) -> Error {
+        let names = Vec::from_iter(self.agents.keys().map(String::as_str)).join(", ");
+        Reason::AgentNotFound.because(format!("{problem}; choose one of {names}"))
     }
 
     /// The end of what a session's agents printed that was not ACP.
@@ -142,8 +162,9 @@ impl Runtime {
         self.sessions.budget.of(&owner.tenant)
     }
 
-    /// Ends every turn with an error, and answers every open request.
-    pub async fn stop_sessions(&self) {
+    /// Answers every open request, and stops every session's task.
+    pub async fn stop_sessions(&self, stop: Stop) {
+        self.sessions.hands_over.store(stop == Stop::HandOver, Ordering::Relaxed);
         self.sessions.stop.cancel();
         self.sessions.tasks.close();
         self.sessions.tasks.wait().await;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
+pub use crate::permission::{Asking, Permissions, Policy, Rule};
 use crate::{Error, Reason};
 
 /// The times that rule a session's life.
@@ -150,8 +151,8 @@ pub struct AgentSpec {
     /// What an operator should do if the agent asks for a login.
     pub login_remedy: String,
     pub lifecycle: Lifecycle,
-    /// How long a question waits for a person.
-    pub question_timeout: Duration,
+    pub permissions: Permissions,
+    pub asking: Asking,
 }
 
 impl AgentSpec {
@@ -169,7 +170,8 @@ impl AgentSpec {
             pass_meta: Vec::new(),
             login_remedy: format!("give it a key in agents.{name}.api_key"),
             lifecycle: Lifecycle::default(),
-            question_timeout: Duration::from_secs(10 * 60),
+            permissions: Permissions::default(),
+            asking: Asking::default(),
         }
     }
 }

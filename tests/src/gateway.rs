@@ -60,11 +60,16 @@ impl Installation {
 
     /// `acpgate SUBCOMMAND --config` with this configuration.
     pub fn command(&self, subcommand: &str) -> Command {
-        let mut command = Command::new(&self.program);
+        let mut command = self.client(subcommand);
+        command.arg("--config").arg(self.path("acpgate.toml"));
         command
-            .args([subcommand, "--config"])
-            .arg(self.path("acpgate.toml"))
-            .envs(self.env.iter().cloned());
+    }
+
+    /// `acpgate SUBCOMMAND`, run by the user whose gateway this is.
+    pub fn client(&self, subcommand: &str) -> Command {
+        let mut command = Command::new(&self.program);
+        command.arg(subcommand).env_remove("ACPGATE_URL").env_remove("ACPGATE_TOKEN");
+        command.env("XDG_STATE_HOME", self.path("state")).envs(self.env.iter().cloned());
         if let Some((uid, gid)) = self.user {
             command.uid(uid).gid(gid).env("HOME", self.folder.path());
         }
@@ -131,6 +136,15 @@ impl Installation {
         names_in(&self.path("data/folders"))
     }
 
+    /// A file in the workspace of the only session.
+    pub fn workspace(&self, name: &str) -> PathBuf {
+        let folders =
+            self.folders().into_iter().map(|folder| self.path("data/folders").join(folder));
+        let owned: Vec<_> = folders.filter(|folder| !folder.join("unowned").exists()).collect();
+        assert_eq!(owned.len(), 1, "there is one session");
+        owned[0].join("workspace").join(name)
+    }
+
     /// The processes in this installation's sandboxes, as the host knows them, with their names.
     pub fn processes(&self) -> Vec<(u32, String)> {
         let ours =
@@ -179,6 +193,12 @@ impl Gateway {
         self.process.id()
     }
 
+    /// Ends the gateway, and starts another on the same folder.
+    pub async fn restart(&mut self, signal: Signal) {
+        self.end(signal);
+        *self = self.installation.start().await;
+    }
+
     /// Signals the gateway, if it still runs, and waits for it to end.
     pub fn end(&mut self, signal: Signal) -> ExitStatus {
         if let Ok(None) = self.process.try_wait() {
@@ -198,7 +218,7 @@ impl std::ops::Deref for Gateway {
 
 impl Drop for Gateway {
     fn drop(&mut self) {
-        self.end(Signal::TERM);
+        self.end(Signal::INT);
         if std::thread::panicking() {
             eprintln!("The gateway's log:\n{}", self.log());
         }

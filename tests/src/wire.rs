@@ -1,6 +1,7 @@
-//! A client's end of ACP's two transports. It carries text, and knows no more than it must.
+//! A client's end of ACP's transports. It carries text, and knows no more than it must.
 
 use std::collections::VecDeque;
+use std::process::Stdio;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -9,7 +10,9 @@ use futures_util::{SinkExt, StreamExt};
 use reqwest::Method;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::TcpStream;
+use tokio::process::{Child, ChildStdin, ChildStdout};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_tungstenite::tungstenite::Message;
@@ -78,6 +81,14 @@ impl Endpoint {
 pub enum Wire {
     WebSocket(Box<WebSocketStream<MaybeTlsStream<TcpStream>>>),
     Http(Box<Streamable>),
+    Stdio(Box<Program>),
+}
+
+/// An agent that the client has launched.
+pub struct Program {
+    pub process: Child,
+    pub stdin: Option<ChildStdin>,
+    stdout: Lines<BufReader<ChildStdout>>,
 }
 
 pub struct Streamable {
@@ -93,6 +104,16 @@ pub struct Streamable {
 }
 
 impl Wire {
+    pub fn launch(command: std::process::Command) -> Result<Self> {
+        let mut command = tokio::process::Command::from(command);
+        let mut process =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
+        let stdout =
+            BufReader::with_capacity(64 * 1024, process.stdout.take().context("stdout is piped")?)
+                .lines();
+        Ok(Self::Stdio(Box::new(Program { stdin: process.stdin.take(), stdout, process })))
+    }
+
     pub async fn open(endpoint: &Endpoint, transport: Transport) -> Result<Self> {
         if transport == Transport::WebSocket {
             return Ok(Self::WebSocket(endpoint.websocket().await?.into()));
@@ -115,6 +136,12 @@ impl Wire {
         match self {
             Self::WebSocket(socket) => Ok(socket.send(Message::text(message)).await?),
             Self::Http(streamable) => streamable.post(message, session).await,
+            Self::Stdio(program) => Ok(program
+                .stdin
+                .as_mut()
+                .context("stdin is closed")?
+                .write_all((message + "\n").as_bytes())
+                .await?),
         }
     }
 
@@ -134,6 +161,7 @@ impl Wire {
                 }
                 streamable.received.pop_front()
             }
+            Self::Stdio(program) => Some(program.stdout.next_line().await.ok()??.into()),
         }
     }
 }

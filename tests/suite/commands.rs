@@ -52,7 +52,11 @@ async fn with_no_agents_configured_it_offers_the_demo_and_prints_a_command_that_
     let gateway = installation.try_start(serve).await.unwrap();
     assert_has(&gateway.greeting, "claude: skipped, because ANTHROPIC_API_KEY is not set");
     let commands = gateway.greeting.split_once("Try:").unwrap().1;
-    assert_has(run(Command::new("sh").args(["-c", commands]).env("NO_PROXY", "*")), "acpgate-demo");
+    let mut shell = Command::new("sh");
+    assert_has(
+        run(shell.args(["-c", commands]).env("XDG_STATE_HOME", gateway.path("state"))),
+        "I am the demo agent",
+    );
 }
 
 #[test]
@@ -104,6 +108,11 @@ fn check_names_the_file_the_line_and_the_key() {
             "\nbehind_tls_proxy = true\nsandbox.backend = 'local'".into(),
             "3: sandbox.backend: the local backend",
         ),
+        (
+            "[[permissions.rules]]\naction = 'deny'\nkind = 'exec'".into(),
+            "1: permissions.rules[0]: \"exec\" is not one of",
+        ),
+        ("[permissions]\npolicy = 'never'".into(), "2: permissions.policy: unknown variant"),
         ("default_agent = 'b'".into(), "1: default_agent: no agent"),
         ("[tls]\ncert = 'none.pem'\nkey = 'k'".into(), "2: tls.cert: cannot read"),
         ("[agents.a]\npreset = 'nope'".into(), "2: agents.a.preset: choose one of claude, demo"),

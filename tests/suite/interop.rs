@@ -120,3 +120,26 @@ async fn connected<T>(
         .await;
     (result.unwrap(), said.lock().unwrap().clone())
 }
+
+#[tokio::test]
+async fn acpx_runs_a_session_through_connect() {
+    let gateway = Gateway::start("").await;
+    let acpx = |arguments: &[&str]| {
+        let mut command =
+            Command::new(acpgate_tests::repository().join("tests/interop/node_modules/.bin/acpx"));
+        command
+            .env("HOME", gateway.path(""))
+            .env("ACPGATE_TOKEN", &gateway.token)
+            .current_dir(gateway.path(""));
+        let agent =
+            format!("{} connect {}", gateway.program.display(), gateway.endpoint("scripted").url);
+        run(command
+            .args(["--agent", &agent, "--approve-all", "--format", "quiet", "--ttl", "1"])
+            .args(arguments))
+    };
+    acpx(&["sessions", "new"]);
+    let first = acpx(&["prompt", "remember blue\nask"]);
+    assert!(first.contains("allow_once-id"), "{first}");
+    assert_eq!(acpx(&["prompt", "recall"]).trim(), "blue");
+    acpx(&["sessions", "close"]);
+}

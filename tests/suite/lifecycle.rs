@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use rustix::process::Signal;
-
 use crate::support::*;
 
 const QUICK_EVICTION: &str = "lifecycle = { idle_ttl = '1s', heartbeat_timeout = '5s' }\n";
@@ -76,6 +74,22 @@ async fn a_conversation_that_cannot_be_restored_is_reported_once_and_the_files_s
     }
 }
 
+/// Case 23.
+#[tokio::test]
+async fn a_client_that_missed_the_loss_of_its_context_reads_of_it_in_the_history() {
+    let (gateway, mut client, session) = session("agents.scripted.env.QUIRK = 'fail-load'").await;
+    client.run(&session, "").await;
+    client.call_on("session/close", &session).await.unwrap();
+    client.prompt(&session, "say never").await.unwrap_err();
+
+    let mut client = Client::connect(&gateway.endpoint("scripted"), WebSocket).await;
+    client.load(&session).await.unwrap();
+    assert_has(
+        client.said().concat(),
+        "The turn failed: the agent could not restore this conversation",
+    );
+}
+
 #[tokio::test]
 async fn a_session_that_kills_every_agent_that_loads_it_is_not_stuck_for_ever() {
     let (_gateway, mut client, session) = session("agents.scripted.env.QUIRK = 'crash-load'").await;
@@ -97,6 +111,7 @@ async fn a_silent_turn_outlasts_idle_ttl_and_its_agent_then_gets_a_full_grace() 
     assert!(ended.elapsed() > Duration::from_secs(2));
 }
 
+/// Case 9.
 #[tokio::test]
 async fn work_in_the_background_keeps_the_agent() {
     let (gateway, mut client, session) =
@@ -146,45 +161,6 @@ async fn an_old_sandbox_is_retired_between_turns_and_not_in_one() {
         "spawneddone"
     );
     until_asleep(&gateway).await;
-}
-
-#[tokio::test]
-async fn sigterm_answers_the_turn_and_leaves_nothing_and_the_session_wakes_in_the_next_gateway() {
-    let (mut gateway, mut client, session) = session("agents.scripted.warm = 1").await;
-    let turn = client.start_turn(&session, "remember blue\nsay noted\nhang").await;
-    client.take(|message| message["params"]["update"]["content"]["text"] == "noted").await;
-    assert!(gateway.end(Signal::TERM).success());
-    assert_eq!(reason(&client.finish(turn).await), "shutting_down");
-    assert_eq!(
-        (gateway.processes().len(), gateway.sandboxes().len(), gateway.folders().len()),
-        (0, 0, 1)
-    );
-
-    let gateway = gateway.installation.start().await;
-    let mut client = Client::connect(&gateway.endpoint("scripted"), WebSocket).await;
-    assert_eq!(client.run(&session, "recall").await, "blue\n");
-}
-
-#[tokio::test]
-async fn what_a_killed_gateway_left_is_cleared_away_and_what_clients_saw_is_kept() {
-    let (mut gateway, mut client, session) = session("agents.scripted.warm = 1").await;
-    let (bystander, mut other, others) = crate::support::session("").await;
-    client.start_turn(&session, "hang").await;
-    eventually("a spare agent runs", async || gateway.processes().len() == 4).await;
-    gateway.end(Signal::KILL);
-
-    gateway.configure("");
-    let gateway = gateway.installation.start().await;
-    eventually("only the session's folder is left", async || {
-        (gateway.processes().len(), gateway.folders().len()) == (0, 1)
-    })
-    .await;
-    let mut client = Client::connect(&gateway.endpoint("scripted"), WebSocket).await;
-    client.load(&session).await.unwrap();
-    assert_eq!(client.run(&session, "say , and again").await, "begun, and again");
-
-    assert_eq!(bystander.processes().len(), 2, "another installation's sandboxes are left alone");
-    other.run(&others, "").await;
 }
 
 #[tokio::test]

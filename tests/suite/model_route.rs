@@ -63,24 +63,14 @@ async fn route_to(url: &str, settings: &str) -> (Gateway, Client, String) {
     (gateway, client, session)
 }
 
-async fn until_said(client: &mut Client, text: &str) {
-    client
-        .take(|message| {
-            message["params"]["update"]["content"]["text"]
-                .as_str()
-                .is_some_and(|said| said.contains(text))
-        })
-        .await;
-}
-
 #[tokio::test]
 async fn a_call_gets_the_real_key_outside_the_sandbox_and_its_answer_streams() {
     let (provider, gateway, mut client, session) = Provider::start(0, "").await;
     let turn =
         client.start_prompt(&session, r#"model POST /v1/messages?beta=true {"model":"m"}"#).await;
-    until_said(&mut client, "first").await;
+    client.until_said("first").await;
     provider.may_finish.add_permits(1);
-    until_said(&mut client, "second").await;
+    client.until_said("second").await;
     client.finish(turn).await.unwrap();
 
     let (head, body) = provider.requests.lock().unwrap().remove(0);
@@ -134,9 +124,9 @@ async fn calls_past_the_limit_are_refused() {
     let (_provider, _gateway, mut client, session) =
         Provider::start(0, "limits.model_calls = 2").await;
     client.start_prompt(&session, &"background model POST /v1/messages {}\n".repeat(3)).await;
-    until_said(&mut client, "too many model calls").await;
-    until_said(&mut client, "first").await;
-    until_said(&mut client, "first").await;
+    client.until_said("too many model calls").await;
+    client.until_said("first").await;
+    client.until_said("first").await;
 }
 
 #[tokio::test]
@@ -152,12 +142,35 @@ async fn a_model_that_keeps_failing_is_reported_while_the_agent_retries() {
     client
         .start_prompt(&session, &("model POST /v1/messages {\"fail\":1}\n".repeat(2) + "hang"))
         .await;
-    until_said(&mut client, "The model keeps failing: the provider answered 529").await;
+    client.until_said("The model keeps failing: the provider answered 529").await;
 
     let (_ours, port) = closed_port();
     let (gateway, mut client, session) = route_to(&format!("http://127.0.0.1:{port}"), "").await;
     client.start_prompt(&session, &("model POST /v1/messages {}\n".repeat(2) + "hang")).await;
-    until_said(&mut client, "HTTP/1.1 502").await;
-    until_said(&mut client, "The model keeps failing: the provider cannot be reached").await;
+    client.until_said("HTTP/1.1 502").await;
+    client.until_said("The model keeps failing: the provider cannot be reached").await;
     assert_has(session_log(&gateway, &session).await, "a model call failed");
+}
+
+#[tokio::test]
+async fn a_call_that_a_restart_cuts_cannot_pass_for_whole_and_the_next_waits_for_the_gateway() {
+    let (provider, mut gateway, mut client, session) = Provider::start(0, "").await;
+    let call = "model POST /v1/messages {}";
+    client.start_prompt_as(&session, "turn", &format!("{call}\nsay |\nwrite cut x\n{call}")).await;
+    client.until_said("first").await;
+    gateway.end(Signal::KILL);
+    eventually("the call has ended", async || gateway.workspace("cut").exists()).await;
+    provider.may_finish.add_permits(2);
+
+    gateway.restart(Signal::KILL).await;
+    let mut client = Client::connect(&gateway.endpoint("scripted"), WebSocket).await;
+    client.load(&session).await.unwrap();
+    client.prompt(&session, "").await.unwrap();
+    let said = client.said().concat();
+    let (cut, next) = said.split_once('|').unwrap();
+    assert!(
+        cut.to_lowercase().contains("transfer-encoding: chunked") && !cut.ends_with("0\r\n\r\n"),
+        "{cut}"
+    );
+    assert!(next.contains("200 OK") && next.ends_with("second\r\n0\r\n\r\n"), "{next}");
 }

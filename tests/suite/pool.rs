@@ -27,7 +27,7 @@ async fn a_session_takes_a_warm_agent_and_the_pool_refills() {
     until_started(&gateway, 2).await;
     let (mut client, session) =
         Client::with_session(&gateway.endpoint("scripted"), WebSocket).await;
-    assert_has(gateway.log(), r#""warm":true"#);
+    assert_has(gateway.log(), r#""source":"warm""#);
     until_agents(&gateway, 3).await;
 
     client.run(&session, "write secret mine\nwrite /tmp/secret mine\nremember mine").await;

@@ -287,6 +287,17 @@ async fn an_update_that_comes_before_the_sessions_id_is_delivered_after_it() {
 }
 
 #[tokio::test]
+async fn a_prompt_of_more_than_1024_blocks_is_refused() {
+    let (_gateway, mut client, session) = session("").await;
+    for (count, is_taken) in [(1024, true), (1025, false)] {
+        let prompt = vec![json!({ "type": "text", "text": "" }); count];
+        let outcome =
+            client.call("session/prompt", json!({ "sessionId": session, "prompt": prompt })).await;
+        assert_eq!(outcome.is_ok(), is_taken, "{outcome:?}");
+    }
+}
+
+#[tokio::test]
 async fn prompts_queue_in_order_up_to_the_limit() {
     let (_gateway, mut client, session) = session("limits.queued_prompts = 2").await;
     let first = client.start_prompt(&session, "ask").await;

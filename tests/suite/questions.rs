@@ -42,6 +42,7 @@ async fn a_client_that_comes_later_is_asked_and_the_first_answer_withdraws_the_o
     assert_eq!(outcome(&mut first)["optionId"], "reject_once-id");
 }
 
+/// Cases 15 and 18.
 #[tokio::test]
 async fn a_question_that_nobody_answers_is_rejected_and_the_turn_goes_on() {
     let (_gateway, mut client, session) = session("permissions.timeout = '200ms'").await;
@@ -61,6 +62,7 @@ async fn a_question_that_nobody_answers_is_rejected_and_the_turn_goes_on() {
     }
 }
 
+/// Case 13.
 #[tokio::test]
 async fn a_cancel_withdraws_the_open_question() {
     let (_gateway, mut client, session) = session("").await;
@@ -78,4 +80,65 @@ async fn an_agent_can_withdraw_its_question() {
     client.prompt(&session, script).await.unwrap();
     let question = client.question().await;
     assert_eq!(client.inbox[0]["params"], json!({ "requestId": question["id"] }));
+}
+
+/// Case 16.
+#[tokio::test]
+async fn a_question_waits_with_nobody_attached_and_is_asked_again_after_a_load() {
+    let (gateway, mut client, session) = session("").await;
+    client.start_prompt(&session, "ask").await;
+    let first = client.question().await;
+    drop(client);
+
+    let mut client = Client::connect(&gateway.endpoint("scripted"), WebSocket).await;
+    assert_eq!(client.load(&session).await.unwrap()["_meta"]["acpgate"]["state"], "waiting");
+    assert!(
+        client.inbox.iter().all(|message| message["method"] == "session/update"),
+        "it comes after the response"
+    );
+    let again = client.question().await;
+    assert_eq!(again, first);
+    client.answer(&again, "allow_once").await;
+    client.until_said("allow_once-id").await;
+}
+
+/// Case 17.
+#[tokio::test]
+async fn an_open_question_blocks_neither_the_next_nor_another_session() {
+    let (_gateway, mut client, session) = session("limits.open_questions = 2").await;
+    let script = "question a allow_once\nquestion b allow_once\nquestion c allow_once,reject_once\nhear\nhear\nhear";
+    let turn = client.start_prompt(&session, script).await;
+    let (a, b) = (client.question().await, client.question().await);
+    assert_has(client.until_said(r#""id":"c""#).await, "reject_once-id");
+
+    let other = client.new_session().await.unwrap();
+    assert_eq!(client.run_allowing(&other, "ask").await.len(), 1);
+    for (question, id) in [(b, r#""id":"b""#), (a, r#""id":"a""#)] {
+        client.answer(&question, "allow_once").await;
+        client.until_said(id).await;
+    }
+    assert_eq!(client.stop_reason(turn).await.unwrap(), "end_turn");
+}
+
+#[tokio::test]
+async fn an_elicitation_waits_for_a_client_that_can_show_it_under_any_policy() {
+    const ELICIT: &str = r#"request elicitation/create {"mode":"form","message":"Name?","requestedSchema":{"type":"object"}}"#;
+    let (mut gateway, mut client, session) = session("permissions.policy = 'allow'").await;
+    client.start_turn(&session, ELICIT).await;
+    gateway.restart(Signal::KILL).await;
+
+    let (endpoint, capabilities) =
+        (gateway.endpoint("scripted"), json!({ "elicitation": { "form": {} } }));
+    let mut unable = Client::connect(&endpoint, WebSocket).await;
+    unable.load(&session).await.unwrap();
+    let mut able = Client::with_capabilities(&endpoint, WebSocket, capabilities).await;
+    able.load(&session).await.unwrap();
+    let question = able.take(|message| message["method"] == "elicitation/create").await;
+    able.send(json!({ "id": question["id"], "result": { "action": "accept", "content": { "name": "Ann" } } })).await;
+    unable.until_said(r#""name":"Ann""#).await;
+    assert!(unable.inbox.iter().all(|message| message["method"] == "session/update"));
+
+    let (_gateway, mut client, session) =
+        crate::support::session("permissions.timeout = '200ms'").await;
+    assert_eq!(client.run_json(&session, ELICIT).await["result"]["action"], "decline");
 }

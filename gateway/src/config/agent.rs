@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::time::Duration;
 
-use acpgate_runtime::settings::{AgentSpec, Lifecycle, Mount, Resources};
+use acpgate_runtime::settings::{AgentSpec, Asking, Lifecycle, Mount, Permissions, Resources};
 use acpgate_runtime::{BackendKind, EGRESS_PORT, HOME};
 use anyhow::Result;
 use bytesize::ByteSize;
@@ -47,6 +46,7 @@ pub(super) struct AgentTable {
     tmp: Option<ByteSize>,
     warm: Option<usize>,
     pass_meta: Vec<String>,
+    asking: Asking,
     api: Option<String>,
     pub(super) api_key: Option<Secret>,
     base_url: Option<Url>,
@@ -60,7 +60,7 @@ pub(super) struct Shared<'a> {
     /// The top-level `[lifecycle]`, as it was written.
     pub(super) lifecycle: Table,
     pub(super) backend: Option<BackendKind>,
-    pub(super) question_timeout: Duration,
+    pub(super) permissions: &'a Permissions,
 }
 
 impl AgentTable {
@@ -140,7 +140,8 @@ impl AgentTable {
             warm: self.warm.unwrap_or(1),
             pass_meta: self.pass_meta,
             lifecycle: self.lifecycle,
-            question_timeout: shared.question_timeout,
+            permissions: shared.permissions.clone(),
+            asking: self.asking,
             ..spec
         };
         Ok((spec, route))

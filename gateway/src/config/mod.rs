@@ -10,7 +10,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use acpgate_runtime::settings::{AgentSpec, Lifecycle, Limits};
+use acpgate_runtime::settings::{AgentSpec, Lifecycle, Limits, Permissions};
 use acpgate_runtime::{BackendChoice, BackendKind};
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
@@ -30,8 +30,6 @@ use crate::egress::Route;
 const MAX_TIME: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
 
 pub(crate) struct Config {
-    /// The file, if there is one.
-    pub(crate) path: Option<PathBuf>,
     pub(crate) listen: SocketAddr,
     pub(crate) tls: Option<CertifiedKey>,
     pub(crate) keepalive: Duration,
@@ -116,19 +114,6 @@ impl Default for Sandbox {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Permissions {
-    #[serde(with = "humantime_serde")]
-    timeout: Duration,
-}
-
-impl Default for Permissions {
-    fn default() -> Self {
-        Self { timeout: Duration::from_secs(10 * 60) }
-    }
-}
-
 impl Config {
     /// Only the data folder, for commands that need no secret of an agent's.
     pub(crate) fn data_dir(path: Option<&Path>) -> Result<PathBuf> {
@@ -142,12 +127,7 @@ impl Config {
         file.check(&source)?;
         let Layers { lifecycle, agents: mut tables } = source.parse()?;
         let backend = path.map(|_| file.sandbox.backend);
-        let shared = Shared {
-            source: &source,
-            lifecycle,
-            backend,
-            question_timeout: file.permissions.timeout,
-        };
+        let shared = Shared { source: &source, lifecycle, backend, permissions: &file.permissions };
 
         if file.agents.is_empty() {
             tables.extend(PRESETS.iter().map(|(name, _)| {
@@ -178,7 +158,6 @@ impl Config {
             (name, _) => name.clone(),
         };
         Ok(Self {
-            path: path.map(Path::to_owned),
             listen: file.listen,
             tls: file.tls.as_ref().map(|tls| tls.load(&source)).transpose()?,
             keepalive: file.keepalive,

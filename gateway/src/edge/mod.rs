@@ -15,12 +15,12 @@ use http::{Method, StatusCode, header};
 use pingora::apps::{
     HttpPersistentSettings, HttpServerApp, HttpServerOptions, ReusedHttpStream, ServerApp,
 };
-use pingora::listeners::ListenerConfig;
 use pingora::listeners::tls::TlsSettings;
-use pingora::protocols::Stream;
+use pingora::listeners::{ListenerConfig, TcpSocketOptions};
 use pingora::protocols::http::ServerSession;
 use pingora::protocols::http::v2::server::{H2Options, default_h2_options};
 use pingora::protocols::l4::stream::L4BufferSettings;
+use pingora::protocols::{Stream, TcpKeepalive};
 use pingora::server::{Fds, ShutdownWatch};
 use pingora::services::Service as _;
 use pingora::services::listening::Service;
@@ -30,7 +30,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub(crate) use respond::status_of;
+pub(crate) use respond::{ERROR, status_of};
 use respond::{Refusal, Response};
 use streamable::Connections;
 
@@ -66,7 +66,7 @@ pub(crate) struct Edge {
 enum Outcome {
     Respond(Response),
     WebSocket(Box<websocket::Upgrade>),
-    Events(streamable::Events),
+    Events(Box<streamable::Events>),
 }
 
 /// Marks an HTTP/1 connection that has served a request.
@@ -102,7 +102,9 @@ impl Edge {
         fds.add(address.clone(), listener.into_raw_fd());
 
         // Whole batches are written at once, and a buffer would be held for as long as the connection.
-        let mut endpoint = ListenerConfig::tcp(address).l4_buffer(L4BufferSettings::unbuffered());
+        let mut endpoint = ListenerConfig::tcp(address)
+            .l4_buffer(L4BufferSettings::unbuffered())
+            .tcp_socket_options(tcp_options());
         if let Some(certificate) = config.tls {
             let mut tls = TlsSettings::intermediate("", "")?;
             tls.set_cert_resolver(Arc::new(SingleCertAndKey::from(certificate)));
@@ -152,9 +154,7 @@ impl Edge {
             (_, ["agents", agent, "acp"]) => self.acp(http, principal, agent).await,
             (_, ["acp"]) => match &self.default_agent {
                 Some(agent) => self.acp(http, principal, agent).await,
-                None => Err(Reason::AgentNotFound
-                    .because("there is no default agent; use /agents/NAME/acp")
-                    .into()),
+                None => Err(self.runtime.no_agent("there is no default agent").into()),
             },
             (&Method::GET, ["v1", "sessions", id, "logs"]) => {
                 Ok(Response::text(self.runtime.log(principal.owner(), id).await?).into())
@@ -171,7 +171,7 @@ impl Edge {
     ) -> Result<Outcome, Refusal> {
         match http.req_header().method {
             Method::GET if http.is_upgrade_req() => websocket::accept(self, http, principal, agent),
-            Method::GET => streamable::get(self, http, principal, agent),
+            Method::GET => streamable::get(self, http, principal, agent).await,
             Method::POST => streamable::post(self, http, principal, agent).await.map(Outcome::from),
             Method::DELETE => streamable::delete(self, http, &principal, agent).map(Outcome::from),
             _ => Err(Refusal::new(
@@ -220,7 +220,7 @@ impl HttpServerApp for Edge {
         match self.route(&mut http).await.unwrap_or_else(|refusal| refusal.into_response().into()) {
             Outcome::Respond(response) => response.send(&mut http).await.ok()?,
             Outcome::Events(events) => {
-                self.streams.track_future(events.stream(self, &mut http)).await.ok()?
+                self.streams.track_future(events.serve(self, &mut http)).await.ok()?
             }
             Outcome::WebSocket(upgrade) => {
                 return upgrade.take_over(self, http).await.ok().and(None);
@@ -245,6 +245,15 @@ impl HttpServerApp for Edge {
         options.initial_window_size(1 << 20).initial_connection_window_size(2 << 20);
         Some(options)
     }
+}
+
+/// An SSE client answers no ping. The kernel finds it gone when keepalives go unacknowledged.
+fn tcp_options() -> TcpSocketOptions {
+    let mut options = TcpSocketOptions::default();
+    let (idle, interval) = (IO_TIMEOUT / 2, IO_TIMEOUT / 6);
+    options.tcp_keepalive =
+        Some(TcpKeepalive { idle, interval, count: 3, user_timeout: IO_TIMEOUT });
+    options
 }
 
 /// Takes each new connection. Pingora would wait for ever for the first bytes of a plain one, to

@@ -7,6 +7,9 @@ use pingora::http::ResponseHeader;
 use pingora::protocols::http::{HttpTask, ServerSession};
 use serde_json::json;
 
+/// Repeats a problem's detail, since WebSocket clients seldom show the body of a refusal.
+pub(crate) const ERROR: HeaderName = HeaderName::from_static("acpgate-error");
+
 pub(super) struct Response {
     status: StatusCode,
     headers: Vec<(HeaderName, String)>,
@@ -75,8 +78,9 @@ impl Refusal {
             "detail": error.message,
             "reason": error.reason,
         });
-        let response =
-            Response::empty(status).body("application/problem+json", problem.to_string());
+        let response = Response::empty(status)
+            .body("application/problem+json", problem.to_string())
+            .header(ERROR, error.message.replace(|c: char| !c.is_ascii_graphic(), " "));
         match (status, error.retry_after) {
             (StatusCode::UNAUTHORIZED, _) => response.header(header::WWW_AUTHENTICATE, "Bearer"),
             (StatusCode::METHOD_NOT_ALLOWED, _) => {

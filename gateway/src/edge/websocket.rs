@@ -208,7 +208,7 @@ async fn write(
                 ping.as_mut().reset(Instant::now() + edge.keepalive);
             }
             Ok(()) = pongs.changed() => encode(OpCode::Control(Control::Pong), &pongs.borrow_and_update(), &mut frames),
-            taken = connection.next(Lanes::All, |message| encode(OpCode::Data(Data::Text), message, &mut frames)) => {
+            taken = connection.next(Lanes::All, |message, _| encode(OpCode::Data(Data::Text), message, &mut frames)) => {
                 let Some(share) = taken else { return Ok(()) };
                 _share = share;
             }

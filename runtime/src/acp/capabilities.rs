@@ -2,13 +2,14 @@
 
 use agent_client_protocol::schema::ProtocolVersion;
 use serde::Deserialize;
+use serde_json::{Map, json};
 
 use super::schema::{
     AgentCapabilities, ClientCapabilities, ClientSessionCapabilities, Implementation,
     InitializeRequest, InitializeResponse, SessionCapabilities, SessionCloseCapabilities,
     SessionDeleteCapabilities, SessionListCapabilities, SessionResumeCapabilities,
 };
-use super::{Frame, Kind, Method, Update};
+use super::{Frame, Kind, Method, Update, extension};
 
 /// The `initialize` that an agent gets for a client that sent `theirs`.
 pub(crate) fn toward_agent(theirs: InitializeRequest) -> InitializeRequest {
@@ -40,7 +41,8 @@ pub(crate) fn toward_client(agent: Option<&InitializeResponse>) -> InitializeRes
     let mut capabilities = AgentCapabilities::new()
         .load_session(true)
         .prompt_capabilities(offered.prompt_capabilities)
-        .session_capabilities(sessions);
+        .session_capabilities(sessions)
+        .meta(Map::from_iter([(extension::NAME.into(), json!({}))]));
     capabilities.mcp_capabilities.http = offered.mcp_capabilities.http;
     capabilities.mcp_capabilities.sse = offered.mcp_capabilities.sse;
     InitializeResponse::new(ProtocolVersion::V1)
@@ -55,6 +57,8 @@ fn gateway_info() -> Implementation {
 /// The gated messages that one client takes.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Gates {
+    /// It has opted in to the gateway's extensions.
+    pub(crate) extensions: bool,
     pub(crate) notices: bool,
     compaction: bool,
     forms: bool,
@@ -65,6 +69,7 @@ impl Gates {
     pub(crate) fn of(client: &ClientCapabilities) -> Self {
         let (session, elicitation) = (client.session.as_ref(), client.elicitation.as_ref());
         Self {
+            extensions: client.meta.as_ref().is_some_and(|meta| meta.contains_key(extension::NAME)),
             notices: session.is_some_and(|session| session.notices.is_some()),
             compaction: session.is_some_and(|session| session.compaction.is_some()),
             forms: elicitation.is_some_and(|elicitation| elicitation.form.is_some()),

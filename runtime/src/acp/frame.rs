@@ -29,6 +29,8 @@ pub struct Frame<T = String> {
     update: Update,
     id: Option<Range<usize>>,
     session: Option<Range<usize>>,
+    /// `params` has a `_meta`.
+    has_meta: bool,
 }
 
 /// Why some text is no message, and the id to say so under.
@@ -74,12 +76,13 @@ impl<'a> Frame<&'a str> {
             update: envelope.params.update,
             id: envelope.id.map(span),
             session: envelope.params.session.map(span),
+            has_meta: envelope.params.has_meta,
         })
     }
 
     pub(crate) fn into_owned(self) -> Frame {
-        let Self { text, kind, update, id, session } = self;
-        Frame { text: text.to_owned(), kind, update, id, session }
+        let Self { text, kind, update, id, session, has_meta } = self;
+        Frame { text: text.to_owned(), kind, update, id, session, has_meta }
     }
 }
 
@@ -95,6 +98,7 @@ impl<T: AsRef<str>> Frame<T> {
             update: self.update,
             id: self.id.clone(),
             session: self.session.clone(),
+            has_meta: self.has_meta,
         }
     }
 
@@ -118,6 +122,10 @@ impl<T: AsRef<str>> Frame<T> {
     /// `params.sessionId`, as JSON text.
     pub(crate) fn raw_session(&self) -> Option<&str> {
         self.session.clone().map(|span| &self.text()[span])
+    }
+
+    pub(super) fn has_meta(&self) -> bool {
+        self.has_meta
     }
 
     /// `params.sessionId`, if it is a string.
@@ -248,6 +256,7 @@ fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(from: D) -> Result<Op
 struct Params<'a> {
     session: Option<&'a RawValue>,
     update: Update,
+    has_meta: bool,
 }
 
 impl<'de: 'a, 'a> Deserialize<'de> for Params<'a> {
@@ -301,10 +310,11 @@ impl<'de> Visitor<'de> for ParamsVisitor {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let (mut session, mut update) = (None, None);
+        let (mut session, mut update, mut meta) = (None, None, None::<IgnoredAny>);
         while let Some(key) = map.next_key::<Text>()? {
             let repeated = match (&*key, self.in_update) {
                 ("sessionId", false) => session.replace(map.next_value()?).is_some(),
+                ("_meta", false) => meta.replace(map.next_value()?).is_some(),
                 ("update", false) => {
                     update.replace(map.next_value_seed(Self { in_update: true })?.update).is_some()
                 }
@@ -315,7 +325,7 @@ impl<'de> Visitor<'de> for ParamsVisitor {
                 return Err(de::Error::custom(format_args!("duplicate field `{}`", &*key)));
             }
         }
-        Ok(Params { session, update: update.unwrap_or_default() })
+        Ok(Params { session, update: update.unwrap_or_default(), has_meta: meta.is_some() })
     }
 }
 

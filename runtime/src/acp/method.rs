@@ -50,6 +50,8 @@ methods! {
     Elicit = "elicitation/create",
     ElicitationComplete = "elicitation/complete",
     CancelRequest = "$/cancel_request",
+    State = "_acpgate/state",
+    Decision = "_acpgate/decision",
 }
 
 const WITHHELD: &[&str] = &[
@@ -76,11 +78,12 @@ pub(crate) enum Update {
         rename = "agent_message_chunk",
         alias = "agent_thought_chunk",
         alias = "user_message_chunk",
-        alias = "tool_call",
-        alias = "tool_call_update",
         alias = "plan"
     )]
     Conversation,
+    /// Part of the conversation too.
+    #[serde(alias = "tool_call_update")]
+    ToolCall,
     #[serde(rename = "current_mode_update")]
     Mode,
     #[serde(rename = "config_option_update")]

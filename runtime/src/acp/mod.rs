@@ -1,6 +1,7 @@
 //! ACP v1 messages: reading as little of them as possible, and writing the gateway's own.
 
 pub(crate) mod capabilities;
+pub(crate) mod extension;
 mod frame;
 mod method;
 pub(crate) mod write;

@@ -41,6 +41,12 @@ fn message(fields: String, last_value: &impl Serialize) -> Vec<u8> {
     out
 }
 
+pub(crate) fn json(value: &impl Serialize) -> Vec<u8> {
+    let mut out = Vec::with_capacity(256);
+    json_into(value, &mut out);
+    out
+}
+
 /// Appends `value` as JSON on one line.
 pub(crate) fn json_into(value: &impl Serialize, out: &mut Vec<u8>) {
     let start = out.len();

@@ -1,23 +1,32 @@
 //! One client's ACP connection, whatever carries it. Here the gateway is the agent.
 
+mod lane;
 mod list;
 mod outbox;
 mod render;
 mod reply;
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
+use arrayvec::ArrayVec;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
 pub use outbox::Lanes;
 pub(crate) use outbox::Outbox;
+pub use render::Source;
 pub(crate) use reply::Reply;
 
 use crate::acp::capabilities::{self, Gates};
+use crate::acp::extension::Asked;
 use crate::acp::schema::InitializeRequest;
 use crate::acp::{Frame, Invalid, Kind, Method, write};
-use crate::session::{Command, Event, Handle, Request, Response, Sessions, Setup, question_id};
+use crate::journal::Sender;
+use crate::session::{
+    Command, Event, Handle, Replay, Request, Response, Sessions, Setup, question_id,
+};
 use crate::settings::AgentSpec;
 use crate::{Error, Owner, Reason, Result, SessionId, Share};
 
@@ -81,8 +90,24 @@ impl Connection {
     /// Waits for messages to the client on `lanes`, and gives each to `sink`. The share covers them
     /// until they are written. Returns nothing once the connection is closed and they are all out.
     /// Cancel-safe.
-    pub async fn next(&self, lanes: Lanes<'_>, sink: impl FnMut(&[u8])) -> Option<Share> {
+    pub async fn next(&self, lanes: Lanes<'_>, sink: impl FnMut(&[u8], Source)) -> Option<Share> {
         self.outbox.next(lanes, sink).await
+    }
+
+    /// Gives `sink` the first of these updates again, and as many more as make a batch. They must
+    /// have come out of [`Self::next`] as [`Source::Update`]. Returns nothing if they cannot be read.
+    pub async fn repeat(
+        &self,
+        session: SessionId,
+        updates: &mut Range<u64>,
+        sink: impl FnMut(&[u8], Source),
+    ) -> Option<Share> {
+        self.outbox.repeat(session, updates, sink).await
+    }
+
+    /// Keeps a session's messages for its own stream, which has ended and may be resumed.
+    pub fn hold(&self, session: SessionId, time: Duration) {
+        self.outbox.hold(session, time);
     }
 
     /// Has every stream look again, after a change in which sessions have their own.
@@ -142,16 +167,33 @@ impl Connection {
                 return Ok(());
             }
             Method::New => {
-                let (setup, cwd) = Setup::read(frame, initialize()?, &self.spec)?;
-                let session = self.sessions.create(&self.owner, &self.spec, setup, cwd);
+                let (setup, key) = (
+                    Setup::read(frame, initialize()?, &self.spec)?,
+                    Asked::read(frame)?.idempotency_key,
+                );
+                let session = self.sessions.create(&self.owner, &self.spec, setup, key.as_deref());
                 return self.submit(&session, method, frame, Request::Create).await;
             }
             Method::Load | Method::Resume => {
                 let (setup, _) = Setup::read(frame, initialize()?, &self.spec)?;
-                Request::Attach { setup: setup.into(), may_wake: self.sessions.pool.has_room() }
+                let replay = match Asked::read(frame)?.after {
+                    Some(seq) => Replay::After(seq),
+                    None if method == Method::Load => Replay::All,
+                    None => Replay::Nothing,
+                };
+                Request::Attach {
+                    setup: setup.into(),
+                    replay,
+                    may_wake: self.sessions.pool.has_room(),
+                }
             }
             Method::Prompt => {
-                Request::Prompt { frame: frame.clone().into_owned(), origin: self.outbox.origin }
+                check_prompt(frame)?;
+                let sender = Sender {
+                    origin: self.outbox.origin,
+                    turn_id: Asked::read(frame)?.turn_id.map(Arc::from),
+                };
+                Request::Prompt { frame: frame.clone().into_owned(), sender }
             }
             Method::Close => Request::Close,
             Method::Delete => Request::Delete,
@@ -179,7 +221,7 @@ impl Connection {
         if self.sessions.stop.is_cancelled() {
             reply.send(Response::Error(Error::shutting_down()));
         } else {
-            session.send(Command::Request { reply, request, replay: method == Method::Load }).await;
+            session.send(Command::Request(reply, request)).await;
         }
         Ok(())
     }
@@ -248,4 +290,19 @@ fn small<'a, 't>(frame: &'a Frame<&'t str>) -> Result<&'a Frame<&'t str>> {
     const MAX_INITIALIZE: usize = 64 * 1024;
     let too_large = || Reason::MessageTooLarge.because("initialize may take up to 64 KiB");
     Some(frame).filter(|frame| frame.text().len() <= MAX_INITIALIZE).ok_or_else(too_large)
+}
+
+/// Other clients get each block of a prompt as a message, so their number is bounded.
+fn check_prompt(frame: &Frame<&str>) -> Result<()> {
+    const MAX_BLOCKS: usize = 1024;
+    #[derive(Deserialize)]
+    struct Params<'a> {
+        #[serde(borrow)]
+        prompt: ArrayVec<&'a RawValue, MAX_BLOCKS>,
+    }
+    let Params { prompt } = frame.params()?;
+    match prompt.iter().all(|block| block.get().starts_with('{')) {
+        true => Ok(()),
+        false => Err(Reason::InvalidParams.because("a prompt is a list of content blocks")),
+    }
 }

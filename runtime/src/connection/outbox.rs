@@ -1,10 +1,7 @@
-//! What waits to go to one client, in a lane for each session.
-//!
-//! A lane is a cursor on its session's journal. Pages wait in memory while the client keeps up.
-//! When it lags, the lane notes only which entries are due, and reads them from the store later. So
-//! a slow client costs no memory and stalls nobody.
+//! What waits to go to one client: a lane for each session, and the messages that belong to none.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,24 +9,15 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use super::render::View;
+use super::lane::{BATCH, FRAME_OVERHEAD, Held, Item, Lane, Read};
+use super::render::{Reader, Source, View};
 use crate::acp::Method;
 use crate::acp::capabilities::Gates;
-use crate::journal::Page;
+use crate::journal::{Page, Pass, Span};
 use crate::session::{Handle, Ticket};
 use crate::settings::Limits;
 use crate::store::{Row, Store};
 use crate::{Budget, Error, Reason, Result, SessionId, Share};
-
-/// How much of a connection's pages may wait in memory.
-const MAX_PAGE_BYTES: usize = 1024 * 1024;
-/// How much one call of [`Outbox::next`] gives out, at about the most.
-const BATCH: usize = 256 * 1024;
-/// What a frame costs beyond its text, so that tiny ones are bounded too.
-const FRAME_OVERHEAD: usize = 1024;
-/// After a session is opened over HTTP, its updates wait this long for the session's own stream.
-/// Some clients open that stream while their prompt is on its way, and two streams keep no order.
-const STREAM_WAIT: Duration = Duration::from_millis(500);
 
 /// Which of a connection's messages a stream carries.
 #[derive(Clone, Copy)]
@@ -61,41 +49,17 @@ struct State {
     turn: usize,
     /// The requests that sessions have yet to answer, by their id as JSON text.
     requests: HashMap<String, (SessionId, Ticket)>,
-    page_bytes: usize,
-    frame_bytes: usize,
-}
-
-struct Lane {
-    session: SessionId,
-    /// Unset once the client has left the session. The lane goes when it has nothing more to send.
-    handle: Option<Handle>,
-    items: VecDeque<Item>,
-    asked: Vec<u64>,
-    /// New, load and resume requests whose responses have not gone out.
-    openings: usize,
-    /// Until then, only the session's own stream carries this lane.
-    held_until: Option<Instant>,
-}
-
-enum Item {
-    Page(Arc<Page>),
-    Stored(Span),
-    Response { line: Vec<u8>, opens: bool },
-}
-
-/// Entries that are to be read from the store.
-#[derive(Clone, Copy, PartialEq)]
-struct Span {
-    first: u64,
-    last: u64,
-    is_history: bool,
+    held: Held,
 }
 
 /// Why [`State::take`] stopped.
 enum Taken {
     Some,
-    Read(SessionId, Span),
-    Nothing { retry_at: Option<Instant> },
+    /// The store must be read from this entry.
+    Read(SessionId, u64),
+    Nothing {
+        retry_at: Option<Instant>,
+    },
 }
 
 fn opens(method: Method) -> bool {
@@ -207,38 +171,28 @@ impl Outbox {
         });
     }
 
-    /// Queues the session's journal up to the entry `last`.
-    pub(crate) fn push_history(&self, session: SessionId, last: u64) {
+    /// Queues entries that were stored earlier.
+    pub(crate) fn push_spans(&self, session: SessionId, spans: impl IntoIterator<Item = Span>) {
         self.change(|state| {
-            if let Some(lane) = state.lane(session).filter(|_| last > 0) {
-                lane.items.push_back(Item::Stored(Span { first: 1, last, is_history: true }));
+            if let Some(lane) = state.lane(session) {
+                lane.items.extend(spans.into_iter().map(Item::Stored));
             }
         });
     }
 
-    /// Queues stored entries. Returns whether the client is still attached.
+    /// Queues entries that have just been stored. Returns whether the client is still attached.
     pub(crate) fn push_page(&self, session: SessionId, page: &Arc<Page>) -> bool {
-        self.change(|state| {
-            let has_room = state.page_bytes + page.lines.len() <= MAX_PAGE_BYTES;
-            let Some(lane) = state.lane(session).filter(|lane| lane.handle.is_some()) else {
-                return false;
-            };
-            match lane.items.back_mut() {
-                Some(Item::Stored(span)) if !span.is_history && span.last + 1 == page.first => {
-                    span.last = page.head.seq
-                }
-                _ if has_room => {
-                    lane.items.push_back(Item::Page(page.clone()));
-                    state.page_bytes += page.lines.len();
-                }
-                _ => lane.items.push_back(Item::Stored(Span {
-                    first: page.first,
-                    last: page.head.seq,
-                    is_history: false,
-                })),
-            }
-            true
+        self.change(|State { lanes, held, .. }| {
+            let lane =
+                lanes.iter_mut().find(|lane| lane.session == session && lane.handle.is_some());
+            lane.map(|lane| lane.push_page(page, held)).is_some()
         })
+    }
+
+    pub(super) fn hold(&self, session: SessionId, time: Duration) {
+        if let Some(lane) = self.state.lock().lane(session) {
+            lane.held_until = Some(Instant::now() + time);
+        }
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
@@ -255,7 +209,7 @@ impl Outbox {
     pub(super) async fn next(
         &self,
         lanes: Lanes<'_>,
-        mut sink: impl FnMut(&[u8]),
+        mut sink: impl FnMut(&[u8], Source),
     ) -> Option<Share> {
         let (mut read, mut share) = (None, Share::default());
         loop {
@@ -271,12 +225,32 @@ impl Outbox {
                 Taken::Nothing { retry_at: Some(at) } => {
                     drop(Box::pin(timeout_at(at, changed)).await)
                 }
-                Taken::Read(session, span) => {
-                    let pages = Box::pin(self.read(session, span.first, &mut share)).await?;
-                    read = Some((session, span.first, pages));
+                Taken::Read(session, first) => {
+                    let pages = Box::pin(self.read(session, first, &mut share)).await?;
+                    read = Some(Read { session, first, pages });
                 }
             }
         }
+    }
+
+    /// See [`super::Connection::repeat`].
+    pub(super) async fn repeat(
+        &self,
+        session: SessionId,
+        updates: &mut Range<u64>,
+        mut sink: impl FnMut(&[u8], Source),
+    ) -> Option<Share> {
+        let mut share = Share::default();
+        let pages = self
+            .read(session, updates.start, &mut share)
+            .await
+            .filter(|pages| !pages.is_empty())?;
+        let reader = Reader { gates: self.state.lock().gates, origin: self.origin };
+        let mut span = Span { first: updates.start, last: updates.end - 1, pass: Pass::Live };
+        View { session, reader, pass: span.pass, asked: &mut Vec::new() }
+            .render_span(&mut span, &pages, &mut sink);
+        updates.start = span.first;
+        Some(share)
     }
 
     /// Reads a batch from the store, once the budget has room for its largest page.
@@ -307,9 +281,9 @@ impl State {
 
     /// Responses are not in the journal, so a client that never reads them is given up.
     fn admit_frame(&mut self, line: &[u8], limits: &Limits) -> bool {
-        self.is_closed |= self.frame_bytes > limits.max_message();
+        self.is_closed |= self.held.frames > limits.max_message();
         if !self.is_closed {
-            self.frame_bytes += line.len() + FRAME_OVERHEAD;
+            self.held.frames += line.len() + FRAME_OVERHEAD;
         }
         !self.is_closed
     }
@@ -319,13 +293,13 @@ impl State {
         &mut self,
         lanes: Lanes,
         origin: u64,
-        mut read: Option<(SessionId, u64, Vec<Page>)>,
-        sink: &mut impl FnMut(&[u8]),
+        read: Option<Read>,
+        sink: &mut impl FnMut(&[u8], Source),
     ) -> Taken {
         if !matches!(lanes, Lanes::Session(_)) && !self.own.is_empty() && read.is_none() {
             for line in std::mem::take(&mut self.own) {
-                self.frame_bytes -= line.len() + FRAME_OVERHEAD;
-                sink(&line);
+                self.held.frames -= line.len() + FRAME_OVERHEAD;
+                sink(&line, Source::Other);
             }
             return Taken::Some;
         }
@@ -355,59 +329,10 @@ impl State {
             return Taken::Nothing { retry_at };
         };
 
-        let lane = &mut self.lanes[at];
-        let mut view = View {
-            session: lane.session,
-            gates: self.gates,
-            origin,
-            is_history: false,
-            asked: &mut lane.asked,
-        };
-        let mut size = 0;
-        while size < BATCH
-            && let Some(item) = lane.items.pop_front()
-        {
-            match item {
-                Item::Page(page) => {
-                    self.page_bytes -= page.lines.len();
-                    size += page.lines.len();
-                    page.entries().for_each(|entry| view.render(&entry, sink));
-                }
-                Item::Response { line, opens } => {
-                    self.frame_bytes -= line.len() + FRAME_OVERHEAD;
-                    size += line.len();
-                    sink(&line);
-                    if opens {
-                        lane.openings -= 1;
-                        lane.held_until = Some(Instant::now() + STREAM_WAIT);
-                        break;
-                    }
-                }
-                Item::Stored(mut span) => {
-                    let Some((.., pages)) = read.take_if(|(session, first, _)| {
-                        (*session, *first) == (lane.session, span.first)
-                    }) else {
-                        lane.items.push_front(Item::Stored(span));
-                        if size > 0 {
-                            break;
-                        }
-                        self.turn = at;
-                        return Taken::Read(lane.session, span);
-                    };
-                    view.is_history = span.is_history;
-                    let due = pages
-                        .iter()
-                        .flat_map(Page::entries)
-                        .filter(|entry| (span.first..=span.last).contains(&entry.seq));
-                    due.for_each(|entry| view.render(&entry, sink));
-                    // No page means that the session has been deleted.
-                    span.first = pages.last().map_or(u64::MAX, |page| page.head.seq + 1);
-                    if span.first <= span.last {
-                        lane.items.push_front(Item::Stored(span));
-                    }
-                    break;
-                }
-            }
+        let (lane, reader) = (&mut self.lanes[at], Reader { gates: self.gates, origin });
+        if let Err(first) = lane.drain(reader, &mut self.held, read, sink) {
+            self.turn = at;
+            return Taken::Read(lane.session, first);
         }
         self.turn = at + 1;
         self.sweep();
@@ -421,18 +346,5 @@ impl State {
                 || !lane.items.is_empty()
                 || requests.values().any(|(session, _)| *session == lane.session)
         });
-    }
-}
-
-impl Lane {
-    fn new(session: SessionId) -> Self {
-        Self {
-            session,
-            handle: None,
-            items: VecDeque::new(),
-            asked: Vec::new(),
-            openings: 0,
-            held_until: None,
-        }
     }
 }

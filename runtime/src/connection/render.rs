@@ -1,86 +1,182 @@
 //! Turns journal entries into the messages that one client gets.
 
-use serde_json::json;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use serde_json::{Value, json};
 
 use crate::SessionId;
 use crate::acp::capabilities::Gates;
-use crate::acp::schema::Notice;
+use crate::acp::extension::Tag;
+use crate::acp::schema::{Notice, NoticeSeverity};
 use crate::acp::{Frame, Method, Update, write};
-use crate::journal::{Decision, Entry, Kind, Prompt};
+use crate::journal::{
+    Decision, Entry, Kind, Page, Pass, Prompt, Span, StateChange, TurnEnd, TurnOutcome,
+};
 use crate::session::question_id;
+
+/// Where a message comes from, for a transport that may have to send it again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// It is all of this entry of a session's journal.
+    Update(SessionId, u64),
+    Other,
+}
+
+/// What matters of a client.
+#[derive(Clone, Copy)]
+pub(super) struct Reader {
+    pub(super) gates: Gates,
+    /// Marks its own prompts.
+    pub(super) origin: u64,
+}
 
 /// One client's view of one session.
 pub(super) struct View<'a> {
     pub(super) session: SessionId,
-    pub(super) gates: Gates,
-    /// Marks the client's own prompts.
-    pub(super) origin: u64,
-    /// These entries are the answer to a load. Their questions are settled, and their notices stale.
-    pub(super) is_history: bool,
-    /// The questions that the client has been asked, and has not answered.
+    pub(super) reader: Reader,
+    pub(super) pass: Pass,
     pub(super) asked: &'a mut Vec<u64>,
 }
 
 impl View<'_> {
-    pub(super) fn render(&mut self, entry: &Entry, sink: &mut impl FnMut(&[u8])) {
-        let admitted = || Frame::parse(entry.json).ok().filter(|frame| self.gates.admit(frame));
+    /// Renders as much of `span` as is in `pages`, and leaves the rest in it.
+    pub(super) fn render_span(
+        &mut self,
+        span: &mut Span,
+        pages: &[Page],
+        sink: &mut impl FnMut(&[u8], Source),
+    ) {
+        self.pass = span.pass;
+        let due = pages
+            .iter()
+            .flat_map(Page::entries)
+            .filter(|entry| (span.first..=span.last).contains(&entry.seq));
+        due.for_each(|entry| self.render(&entry, sink));
+        // No page means that the session has been deleted.
+        span.first = pages.last().map_or(u64::MAX, |page| page.head.seq + 1);
+    }
+
+    pub(super) fn render(&mut self, entry: &Entry, sink: &mut impl FnMut(&[u8], Source)) {
+        let tag = Tag { seq: entry.seq, ..Tag::default() };
+        if entry.kind == Kind::Update {
+            return self.emit(entry.json, tag, &mut |line| {
+                sink(line, Source::Update(self.session, entry.seq))
+            });
+        }
+        // An entry that cannot be read has nothing to show.
+        self.render_own(entry, tag, &mut |line| sink(line, Source::Other));
+    }
+
+    fn render_own(&mut self, entry: &Entry, tag: Tag, sink: &mut dyn FnMut(&[u8])) -> Option<()> {
+        let (gates, is_history) = (self.reader.gates, self.pass == Pass::History);
+        let admitted = || Frame::parse(entry.json).ok().filter(|frame| gates.admit(frame));
         match entry.kind {
-            Kind::Update => sink(entry.json),
-            Kind::Gated => {
-                if admitted()
-                    .is_some_and(|frame| !(self.is_history && frame.update() == Update::Notice))
-                {
-                    sink(entry.json);
-                }
+            Kind::Gated if !(is_history && admitted()?.update() == Update::Notice) => {
+                admitted()?;
+                self.emit(entry.json, tag, sink);
             }
-            Kind::Prompt => {
-                let prompt = serde_json::from_slice::<Prompt>(entry.json).ok();
-                for block in prompt
-                    .filter(|prompt| self.is_history || prompt.origin != self.origin)
-                    .into_iter()
-                    .flat_map(|prompt| prompt.blocks)
-                {
-                    sink(
-                        &self.update(&Chunk {
-                            session_update: "user_message_chunk",
-                            content: block,
-                        }),
-                    );
-                }
-            }
-            _ if self.is_history => {}
             Kind::Notice => {
-                if let Ok(notice) = serde_json::from_slice(entry.json) {
-                    sink(&self.notice(notice));
+                let notice: Notice = read(entry)?;
+                if !is_history || notice.severity == NoticeSeverity::Error {
+                    self.emit(&self.notice(notice), tag, sink);
                 }
             }
-            Kind::Question => {
-                if !self.asked.contains(&entry.seq) && admitted().is_some() {
-                    self.asked.push(entry.seq);
-                    sink(entry.json);
-                }
+            Kind::Prompt => self.prompt(read(entry)?, tag, sink)?,
+            Kind::Question if matches!(self.pass, Pass::Live | Pass::AskAgain) => {
+                admitted()?;
+                self.asked.retain(|asked| *asked != entry.seq);
+                self.asked.push(entry.seq);
+                sink(entry.json);
             }
-            Kind::Decision => {
-                let Ok(Decision { question, .. }) = serde_json::from_slice(entry.json) else {
-                    return;
-                };
-                if self.asked.extract_if(.., |asked| *asked == question).count() > 0 {
-                    let id = question_id::format(self.session, question);
-                    sink(&write::notification(
-                        Method::CancelRequest,
-                        &json!({ "requestId": id.trim_matches('"') }),
-                    ));
-                }
+            Kind::Decision => self.decision(read(entry)?, tag, sink),
+            Kind::TurnEnd => self.turn_end(read(entry)?, tag, sink),
+            Kind::State if gates.extensions && !is_history => {
+                self.extension(Method::State, json!(read::<StateChange>(entry)?), tag, sink);
             }
-            // The prompt's response says it.
-            Kind::TurnEnd => {}
+            _ => {}
+        }
+        Some(())
+    }
+
+    fn prompt(
+        &self,
+        Prompt { sender, request }: Prompt,
+        tag: Tag,
+        sink: &mut dyn FnMut(&[u8]),
+    ) -> Option<()> {
+        #[derive(Deserialize)]
+        struct Params<'a> {
+            #[serde(borrow)]
+            prompt: Vec<&'a RawValue>,
+        }
+        #[derive(Serialize)]
+        #[serde(tag = "sessionUpdate", rename = "user_message_chunk")]
+        struct Chunk<'a> {
+            content: &'a RawValue,
+        }
+        if self.is_sender(sender.origin) {
+            return None;
+        }
+        let request = Frame::parse(request.get().as_bytes()).ok()?;
+        let Params { prompt } = request.params().ok()?;
+        for (at, content) in prompt.iter().enumerate() {
+            let tag =
+                Tag { more: at + 1 < prompt.len(), turn_id: sender.turn_id.as_deref(), ..tag };
+            self.emit(&self.update(&Chunk { content }), tag, sink);
+        }
+        Some(())
+    }
+
+    fn decision(&mut self, decision: Decision, tag: Tag, sink: &mut dyn FnMut(&[u8])) {
+        let request_id =
+            decision.question.map(|question| question_id::name(self.session, question));
+        if self.asked.extract_if(.., |asked| Some(*asked) == decision.question).count() > 0 {
+            sink(&write::notification(Method::CancelRequest, &json!({ "requestId": request_id })));
+        }
+        if self.reader.gates.extensions {
+            let mut params = json!(Decision { question: None, ..decision });
+            if let Some(id) = request_id {
+                params["requestId"] = id.into();
+            }
+            self.extension(Method::Decision, params, tag, sink);
         }
     }
 
-    /// ACP lets an agent fall back on a message for a client that takes no notices.
+    /// The prompt's sender has its response. Anyone else would not learn that the turn failed.
+    fn turn_end(
+        &self,
+        TurnEnd { sender, state, outcome, .. }: TurnEnd,
+        tag: Tag,
+        sink: &mut dyn FnMut(&[u8]),
+    ) {
+        if let TurnOutcome::Error(error) = &outcome
+            && !self.is_sender(sender.origin)
+        {
+            let notice =
+                Notice::new(NoticeSeverity::Error, format!("The turn failed: {}", error.message));
+            let tag = Tag { more: true, turn_id: sender.turn_id.as_deref(), ..tag };
+            self.emit(&self.notice(notice), tag, sink);
+        }
+        if self.reader.gates.extensions {
+            #[derive(Serialize)]
+            struct Params {
+                #[serde(flatten)]
+                change: StateChange,
+                #[serde(flatten)]
+                outcome: TurnOutcome,
+            }
+            let change = StateChange { state, turn_id: sender.turn_id };
+            self.extension(Method::State, json!(Params { change, outcome }), tag, sink);
+        }
+    }
+
+    fn is_sender(&self, origin: u64) -> bool {
+        self.pass == Pass::Live && origin == self.reader.origin
+    }
+
+    /// ACP lets an agent fall back on a message where a notice does not fit, as in a history.
     fn notice(&self, notice: Notice) -> Vec<u8> {
-        self.update(&match self.gates.notices {
+        self.update(&match self.reader.gates.notices && self.pass != Pass::History {
             true => json!({ "sessionUpdate": "notice", "severity": notice.severity, "title": notice.title }),
             false => json!({
                 "sessionUpdate": "agent_message_chunk",
@@ -90,8 +186,8 @@ impl View<'_> {
         })
     }
 
-    fn update(&self, update: &impl serde::Serialize) -> Vec<u8> {
-        #[derive(serde::Serialize)]
+    fn update(&self, update: &impl Serialize) -> Vec<u8> {
+        #[derive(Serialize)]
         #[serde(rename_all = "camelCase")]
         struct Params<U> {
             session_id: SessionId,
@@ -99,11 +195,23 @@ impl View<'_> {
         }
         write::notification(Method::Update, &Params { session_id: self.session, update })
     }
+
+    fn extension(&self, method: Method, mut params: Value, tag: Tag, sink: &mut dyn FnMut(&[u8])) {
+        params["sessionId"] = json!(self.session);
+        self.emit(&write::notification(method, &params), tag, sink);
+    }
+
+    fn emit(&self, notification: &[u8], tag: Tag, sink: &mut (impl FnMut(&[u8]) + ?Sized)) {
+        if self.reader.gates.extensions {
+            let mut tagged = Vec::with_capacity(notification.len() + 64);
+            tag.attach(notification, self.session, &mut tagged);
+            sink(&tagged);
+        } else {
+            sink(notification);
+        }
+    }
 }
 
-#[derive(serde::Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Chunk<'a> {
-    session_update: &'static str,
-    content: &'a RawValue,
+fn read<'a, T: Deserialize<'a>>(entry: &Entry<'a>) -> Option<T> {
+    serde_json::from_slice(entry.json).ok()
 }

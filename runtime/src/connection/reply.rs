@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Outbox;
-use crate::acp::{Method, write};
+use crate::acp::Method;
 use crate::session::{Handle, Response, Ticket};
 use crate::{Error, Result, SessionId};
 
@@ -53,13 +53,10 @@ impl Reply {
 
 impl Drop for Reply {
     fn drop(&mut self) {
-        let line = match self.response.take() {
-            Some(Response::Result(result)) => write::response(&self.id, &result),
-            Some(Response::Agent(frame)) => frame.splice(Some(&self.id), None),
-            Some(Response::Error(error)) => write::error_response(&self.id, &error),
-            // The session's task has ended, which it does when the session is deleted.
-            None => write::error_response(&self.id, &Error::session_not_found()),
-        };
+        // With none, the session's task has ended, which it does when the session is deleted.
+        let response =
+            self.response.take().unwrap_or_else(|| Response::Error(Error::session_not_found()));
+        let line = response.to_line(&self.id);
         self.outbox.end_request(self.session, self.method, &self.id, line);
     }
 }

@@ -4,11 +4,14 @@
 //! clients get it, so delivering it is a copy.
 
 mod committer;
+mod entries;
 
-use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
+use serde::Serialize;
 
 pub(crate) use committer::Committer;
+pub(crate) use entries::{
+    Decider, Decision, Prompt, Sender, State, StateChange, Tool, TurnEnd, TurnOutcome,
+};
 
 use crate::acp::write;
 
@@ -24,63 +27,25 @@ pub(crate) enum Kind {
     Notice = b'n',
     /// A [`Prompt`], which begins a turn. A turn is known by this entry's number.
     Prompt = b'p',
+    /// A [`Prompt`] that waits behind a turn. It is entered again when its own begins.
+    Queued = b'w',
     /// A request from the agent. A question is known by this entry's number.
     Question = b'q',
     /// A [`Decision`].
     Decision = b'd',
     /// A [`TurnEnd`].
     TurnEnd = b'e',
+    /// A [`StateChange`].
+    State = b's',
 }
 
 impl Kind {
     fn from_byte(byte: u8) -> Option<Self> {
         use Kind::*;
-        [Update, Gated, Notice, Prompt, Question, Decision, TurnEnd]
+        [Update, Gated, Notice, Prompt, Queued, Question, Decision, TurnEnd, State]
             .into_iter()
             .find(|kind| *kind as u8 == byte)
     }
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-pub(crate) struct Prompt<'a> {
-    /// Marks the sender's connection, which needs no echo.
-    pub(crate) origin: u64,
-    #[serde(borrow)]
-    pub(crate) blocks: Vec<&'a RawValue>,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-pub(crate) struct Decision {
-    pub(crate) question: u64,
-    pub(crate) by: Decider,
-    /// What the agent was told, if it was a permission.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) outcome: Option<crate::acp::schema::RequestPermissionOutcome>,
-}
-
-/// Who or what closed a question.
-#[derive(Debug, Deserialize, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Decider {
-    Person(String),
-    Timeout,
-    Cancel,
-    /// It withdrew the question, or stopped.
-    Agent,
-}
-
-#[derive(Debug, Serialize)]
-pub(crate) struct TurnEnd {
-    pub(crate) turn: u64,
-    #[serde(flatten)]
-    pub(crate) outcome: TurnOutcome,
-}
-
-#[derive(Debug, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) enum TurnOutcome {
-    StopReason(String),
-    Error(crate::acp::schema::Error),
 }
 
 /// Where a journal ends.
@@ -92,6 +57,27 @@ pub(crate) struct Head {
     pub(crate) bytes: u64,
     /// The turn that has begun and not ended.
     pub(crate) open_turn: Option<u64>,
+}
+
+/// Consecutive entries that one client is to get.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Span {
+    pub(crate) first: u64,
+    pub(crate) last: u64,
+    pub(crate) pass: Pass,
+}
+
+/// Why a client gets an entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pass {
+    /// It was attached when the entry was made.
+    Live,
+    /// It has loaded the session from its start. Passing remarks are stale by now.
+    History,
+    /// It missed the entry, and goes on from where it was.
+    CatchUp,
+    /// The entry is a question that is still open.
+    AskAgain,
 }
 
 /// Consecutive entries.

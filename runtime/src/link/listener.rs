@@ -41,6 +41,8 @@ impl Listener {
         // A socket's path ends at 108 bytes, and the data folder may be anywhere.
         let handle = File::open(folder)?;
         let path = format!("/proc/self/fd/{}/{}", handle.as_raw_fd(), wire::SOCKET_NAME);
+        // An earlier gateway may have left its own.
+        fs::remove_file(&path).ok();
         let socket = UnixListener::bind(&path)?;
         fs::set_permissions(&path, Permissions::from_mode(0o666))?;
         Ok(Self { socket, streams: Arc::new(Semaphore::new(MAX_STREAMS)) })

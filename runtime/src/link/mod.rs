@@ -6,6 +6,7 @@ pub(crate) mod wire;
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io;
+use std::ops::RangeFrom;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -15,9 +16,10 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::time::timeout;
 
 pub(crate) use listener::{Arrival, Listener};
-use wire::{Down, Up};
+use wire::{Down, Timing, Up};
 
 use crate::budget::{Budget, Share};
+use crate::store::Recovery;
 
 /// How much is asked of the stream at once.
 const READ: usize = 120 * 1024;
@@ -39,7 +41,11 @@ pub(crate) struct Link {
     /// How much output has been handed out.
     offset: u64,
     acknowledged: u64,
+    /// The number of the last input.
     inputs: u64,
+    /// The shim has said that it took the inputs up to this one, and nobody has asked since.
+    inputs_taken: Option<u64>,
+    confirmed: u64,
     max_frame: usize,
     pub(crate) budget: Budget,
     share: Share,
@@ -55,9 +61,26 @@ impl Link {
             offset: 0,
             acknowledged: 0,
             inputs: 0,
+            inputs_taken: None,
+            confirmed: 0,
             max_frame: wire::HEADER + max_line + wire::READ_SIZE,
             budget,
             share: Share::default(),
+        }
+    }
+
+    /// Goes on where an earlier gateway's link ended. `shim` is where the shim says that it stands:
+    /// the number of its last input, and the offset that it last had acknowledged.
+    pub(crate) fn resume(&mut self, stored: &Recovery, shim: (u64, u64), timing: Timing) {
+        // Numbers that no honest shim reaches must not overflow.
+        let (inputs, offset) = (shim.0.min(1 << 60), shim.1.min(1 << 60));
+        // Output that changed nothing was acknowledged without being stored.
+        self.offset = stored.link_offset.max(offset);
+        (self.acknowledged, self.inputs) = (self.offset, inputs);
+        self.send(&Down::Resume { offset: self.offset, timing });
+        for (number, line) in stored.inputs.iter().filter(|(number, _)| *number > inputs) {
+            self.inputs = *number;
+            self.send(&Down::Input { number: *number, line });
         }
     }
 
@@ -71,6 +94,16 @@ impl Link {
     pub(crate) fn send_input(&mut self, line: &[u8]) {
         self.inputs += 1;
         self.send(&Down::Input { number: self.inputs, line });
+    }
+
+    /// The numbers that the coming inputs will get.
+    pub(crate) fn next_inputs(&self) -> RangeFrom<u64> {
+        self.inputs + 1..
+    }
+
+    /// How far the shim has taken its inputs, if that has changed since the last call.
+    pub(crate) fn inputs_taken(&mut self) -> Option<u64> {
+        self.inputs_taken.take()
     }
 
     pub(crate) fn offset(&self) -> u64 {
@@ -142,8 +175,13 @@ impl Link {
         self.taken += bytes.len();
         let frame =
             Up::decode(bytes).ok_or_else(|| io::Error::other("the shim sent an unknown frame"));
-        if frame.as_ref().is_ok_and(Up::is_output) {
-            self.offset += bytes.len() as u64;
+        match frame {
+            Ok(Up::Heartbeat { inputs, .. }) if inputs.min(self.inputs) > self.confirmed => {
+                self.confirmed = inputs.min(self.inputs);
+                self.inputs_taken = Some(self.confirmed);
+            }
+            Ok(ref frame) if frame.is_output() => self.offset += bytes.len() as u64,
+            _ => {}
         }
         Some(frame)
     }

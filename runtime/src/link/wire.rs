@@ -64,7 +64,7 @@ pub(crate) enum Down<'a> {
     /// Answers the first `Hello`.
     Start(Start<'a>),
     /// Answers a later `Hello`: send the output again from this offset.
-    Resume(u64),
+    Resume { offset: u64, timing: Timing },
     /// One line for the agent, without its newline. Numbers start at 1.
     Input { number: u64, line: &'a [u8] },
     /// The output before this offset is stored.
@@ -73,11 +73,16 @@ pub(crate) enum Down<'a> {
     Kill,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Timing {
+    pub(crate) heartbeat: Duration,
+    pub(crate) orphan_timeout: Duration,
+}
+
 /// What the shim is to run.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Start<'a> {
-    pub(crate) heartbeat: Duration,
-    pub(crate) orphan_timeout: Duration,
+    pub(crate) timing: Timing,
     pub(crate) max_line: usize,
     pub(crate) command: Vec<&'a str>,
     pub(crate) env: Vec<(&'a str, &'a str)>,
@@ -147,14 +152,15 @@ impl<'a> Down<'a> {
     pub(crate) fn encode(&self, out: &mut Vec<u8>) {
         match self {
             Self::Start(start) => frame(out, b's', |w| {
-                w.number(start.heartbeat.as_millis() as u64)
-                    .number(start.orphan_timeout.as_millis() as u64)
+                w.timing(start.timing)
                     .number(start.max_line as u64)
                     .list(&start.command, |w, word| w.text(word))
                     .list(&start.env, |w, (name, value)| w.text(name).text(value))
                     .list(&start.files, |w, (path, text)| w.text(path).text(text))
             }),
-            Self::Resume(offset) => frame(out, b'r', |w| w.number(*offset)),
+            Self::Resume { offset, timing } => {
+                frame(out, b'r', |w| w.number(*offset).timing(*timing))
+            }
             Self::Input { number, line } => frame(out, b'i', |w| w.number(*number).rest(line)),
             Self::Ack(offset) => frame(out, b'a', |w| w.number(*offset)),
             Self::Kill => frame(out, b'k', |w| w),
@@ -166,14 +172,13 @@ impl<'a> Down<'a> {
         let mut r = Reader(frame.get(HEADER..)?);
         Some(match frame[0] {
             b's' => Self::Start(Start {
-                heartbeat: Duration::from_millis(r.number()?),
-                orphan_timeout: Duration::from_millis(r.number()?),
+                timing: r.timing()?,
                 max_line: r.number()? as usize,
                 command: r.list(Reader::text)?,
                 env: r.list(|r| Some((r.text()?, r.text()?)))?,
                 files: r.list(|r| Some((r.text()?, r.text()?)))?,
             }),
-            b'r' => Self::Resume(r.number()?),
+            b'r' => Self::Resume { offset: r.number()?, timing: r.timing()? },
             b'i' => Self::Input { number: r.number()?, line: r.0 },
             b'a' => Self::Ack(r.number()?),
             b'k' => Self::Kill,
@@ -206,6 +211,11 @@ impl Writer<'_> {
         self.number(text.len() as u64).rest(text.as_bytes())
     }
 
+    fn timing(self, timing: Timing) -> Self {
+        self.number(timing.heartbeat.as_millis() as u64)
+            .number(timing.orphan_timeout.as_millis() as u64)
+    }
+
     fn list<T>(self, items: &[T], item: impl Fn(Self, &T) -> Self) -> Self {
         items.iter().fold(self.number(items.len() as u64), item)
     }
@@ -223,6 +233,11 @@ impl<'a> Reader<'a> {
     fn text(&mut self) -> Option<&'a str> {
         let length = self.number()? as usize;
         str::from_utf8(self.0.split_off(..length)?).ok()
+    }
+
+    fn timing(&mut self) -> Option<Timing> {
+        let mut time = || self.number().map(Duration::from_millis);
+        Some(Timing { heartbeat: time()?, orphan_timeout: time()? })
     }
 
     fn list<T>(&mut self, item: impl Fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {

@@ -65,8 +65,8 @@ enum Grant {
 }
 
 /// Room for one sandbox, given back on drop. Never drop one while the state is locked.
-struct Slot {
-    id: SandboxId,
+pub(crate) struct Slot {
+    pub(crate) id: SandboxId,
     pool: Weak<Pool>,
 }
 
@@ -241,11 +241,17 @@ impl Pool {
     }
 
     fn slot(self: &Arc<Self>, slots: &mut HashSet<SandboxId>) -> Option<Slot> {
-        (slots.len() < self.max_agents).then(|| {
-            let id = SandboxId::random();
-            slots.insert(id);
-            Slot { id, pool: Arc::downgrade(self) }
-        })
+        (slots.len() < self.max_agents).then(|| self.slot_for(SandboxId::random(), slots))
+    }
+
+    fn slot_for(self: &Arc<Self>, id: SandboxId, slots: &mut HashSet<SandboxId>) -> Slot {
+        slots.insert(id);
+        Slot { id, pool: Arc::downgrade(self) }
+    }
+
+    /// Room for a sandbox that runs already, even if that passes `max_agents`.
+    pub(crate) fn count_in(self: &Arc<Self>, id: SandboxId) -> Slot {
+        self.slot_for(id, &mut self.state.lock().slots)
     }
 
     /// Starts warm agents where they lack, unless a session waits for the room.

@@ -1,6 +1,8 @@
 //! What every backend must do, tried with real sandboxes and the scripted agent of `scripts/test`.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -31,7 +33,7 @@ suite!(docker = Docker, local = Local => [
     a_command_that_cannot_run_is_reported,
     removing_ends_a_sandbox_that_does_not_cooperate,
     the_reconciler_removes_its_own_strays_only,
-    a_new_link_resumes_the_output_and_takes_no_input_twice,
+    an_adopted_sandbox_resumes_its_output_and_takes_each_input_once,
     a_shim_that_is_left_alone_ends_its_sandbox
 ]);
 
@@ -100,7 +102,7 @@ async fn run(link: &mut Link, script: &str) -> Vec<String> {
 }
 
 async fn the_probe_passes(host: &Host) {
-    host.sandboxes.recover().await.unwrap();
+    host.sandboxes.recover(&HashSet::new()).await.unwrap();
 }
 
 async fn the_agent_is_unprivileged_and_cut_off(host: &Host) {
@@ -188,34 +190,40 @@ async fn the_reconciler_removes_its_own_strays_only(host: &Host) {
     let (_sandbox, mut link) = host.start(&host.spec, None).await;
     let other = Host::new(host.sandboxes.kind).await;
     for sandboxes in [&host.sandboxes, &other.sandboxes] {
-        sandboxes.reconcile().await.unwrap();
+        sandboxes.reconcile(&HashSet::new()).await.unwrap();
     }
     assert_eq!(run(&mut link, "say alive").await, ["alive"]);
 
     let successor = Host::open(host.data_dir.path(), host.sandboxes.kind).await;
-    successor.reconcile().await.unwrap();
+    successor.reconcile(&HashSet::new()).await.unwrap();
     assert_eq!(successor.backend.list().await.unwrap(), []);
 }
 
-async fn a_new_link_resumes_the_output_and_takes_no_input_twice(host: &Host) {
+async fn an_adopted_sandbox_resumes_its_output_and_takes_each_input_once(host: &Host) {
     let (sandbox, mut link) = host.start(&host.spec, None).await;
     run(&mut link, "say stored").await;
-    let stored = link.offset();
+    let link_offset = link.offset();
     assert_eq!(run(&mut link, "say not stored").await, ["not stored"]);
+    let (id, folder) = (sandbox.occupancy.sandbox, sandbox.folder.clone());
+    sandbox.leave();
+    drop((sandbox, link));
 
-    let folder = host.sandboxes.layout.link(sandbox.occupancy.sandbox);
-    std::fs::remove_file(folder.join(wire::SOCKET_NAME)).unwrap();
-    let listener = Listener::bind(&folder).unwrap();
-    drop(link);
-    let Arrival { stream, purpose, .. } = listener.accept().await;
-    assert_eq!(purpose, Purpose::Control { inputs: 2, offset: 0 });
-
-    let mut link = Link::new(stream, 1 << 20, host.sandboxes.budget.clone());
-    link.send(&Down::Resume(stored));
+    let successor = Host::open(host.data_dir.path(), host.sandboxes.kind).await;
+    successor.reconcile(&HashSet::from([id])).await.unwrap();
+    let inputs = vec![(2, prompt("say twice")), (3, prompt("sleep 200\nsay never sent"))];
+    let stored = Recovery { state: Vec::new(), link_offset, inputs };
+    let claim = Claim {
+        session: crate::SessionId::random(),
+        budget: successor.budget.clone(),
+        signals: mpsc::channel(1).0,
+    };
+    let (sandbox, mut link) =
+        successor.adopt(&host.spec, folder, (), id, (claim, &stored)).await.unwrap();
     assert_eq!(listen(&mut link).await.0, ["not stored"]);
-    link.send(&Down::Input { number: 2, line: &prompt("say twice") });
-    link.send(&Down::Input { number: 3, line: &prompt("say new") });
-    assert_eq!(listen(&mut link).await.0, ["new"]);
+    assert_eq!(listen(&mut link).await.0, ["never sent"]);
+    assert_eq!(run(&mut link, "say new").await, ["new"]);
+    drop(sandbox);
+    successor.settle().await;
 }
 
 async fn a_shim_that_is_left_alone_ends_its_sandbox(host: &Host) {
@@ -224,6 +232,8 @@ async fn a_shim_that_is_left_alone_ends_its_sandbox(host: &Host) {
     let (sandbox, mut link) = host.start(&spec, None).await;
     run(&mut link, "spawn rest\nsleep 600").await;
     drop(link);
-    let ending = host.sandboxes.backend.wait(sandbox.occupancy.sandbox).await;
-    assert!(ending.account.trim().ends_with(" 0"), "{ending:?}");
+    host.sandboxes.backend.wait(sandbox.occupancy.sandbox).await;
+    while !host.sandboxes.backend.list().await.unwrap().is_empty() {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
 }

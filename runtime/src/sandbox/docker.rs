@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use async_trait::async_trait;
 use bollard::errors::Error as DockerError;
@@ -10,12 +10,13 @@ use bollard::models::{
     ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType,
 };
 use bollard::query_parameters::{
-    CreateContainerOptionsBuilder, CreateImageOptionsBuilder, ListContainersOptionsBuilder,
-    LogsOptionsBuilder, RemoveContainerOptionsBuilder,
+    CreateContainerOptionsBuilder, CreateImageOptionsBuilder, EventsOptionsBuilder,
+    ListContainersOptionsBuilder, RemoveContainerOptionsBuilder, WaitContainerOptionsBuilder,
 };
 use bytesize::ByteSize;
 use dashmap::DashMap;
 use futures_util::{StreamExt, TryStreamExt};
+use tokio::time::timeout;
 
 use super::backend::{Backend, EMPTY_IMAGE, Ending, Plan};
 use super::{SHIM_PATH, WORKSPACE};
@@ -28,6 +29,7 @@ const AGENT_LABEL: &str = "acpgate.agent";
 /// Docker reserves the name `scratch`, so the gateway imports an empty image under this one.
 const EMPTY_IMAGE_TAG: &str = "localhost/acpgate-empty:1";
 const CPU_PERIOD_MICROS: i64 = 100_000;
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(30);
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
 pub(super) struct Docker {
@@ -111,10 +113,9 @@ impl Docker {
             mounts: Some(mounts.collect()),
             init: Some(false),
             runtime: self.runtime.clone(),
-            log_config: Some(HostConfigLogConfig {
-                typ: Some("json-file".into()),
-                config: Some(strings([("max-size", "64k")])),
-            }),
+            // A sandbox whose gateway never comes back leaves nothing behind.
+            auto_remove: Some(true),
+            log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
             ..HostConfig::default()
         };
         ContainerCreateBody {
@@ -196,26 +197,37 @@ impl Backend for Docker {
 
     async fn wait(&self, id: SandboxId) -> Ending {
         let name = name_of(id);
-        // This reports a failure status as an error. The inspection below tells the two apart.
-        self.client.wait_container(&name, None).next().await;
-        let state = match self.client.inspect_container(&name, None).await {
-            Ok(container) => container.state.unwrap_or_default(),
-            Err(error) => return Ending { out_of_memory: false, account: error.to_string() },
+        let account = match self.client.wait_container(&name, None).next().await {
+            Some(Err(DockerError::DockerContainerWaitError { code, .. })) => {
+                format!("exit code {code}")
+            }
+            Some(Err(error)) => error.to_string(),
+            Some(Ok(_)) | None => "exit code 0".into(),
         };
-        let logs =
-            self.client.logs(&name, Some(LogsOptionsBuilder::new().stderr(true).tail("5").build()));
-        let printed: String =
-            logs.map_ok(|line| line.to_string()).try_collect().await.unwrap_or_default();
-        Ending {
-            out_of_memory: state.oom_killed == Some(true),
-            account: format!("exit code {} {printed}", state.exit_code.unwrap_or(-1)),
-        }
+        // The container may be gone by now, but the daemon remembers its latest events.
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let kills = EventsOptionsBuilder::new()
+            .since("1")
+            .until(&format!("{}.{:09}", now.as_secs(), now.subsec_nanos()))
+            .filters(&HashMap::from([("container", vec![&*name]), ("event", vec!["oom"])]));
+        let out_of_memory =
+            matches!(self.client.events(Some(kills.build())).next().await, Some(Ok(_)));
+        Ending { out_of_memory, account }
     }
 
     async fn remove(&self, id: SandboxId) -> Result<()> {
-        let options = RemoveContainerOptionsBuilder::new().force(true).v(true).build();
-        match self.client.remove_container(&name_of(id), Some(options)).await {
+        let (name, options) =
+            (name_of(id), RemoveContainerOptionsBuilder::new().force(true).v(true));
+        match self.client.remove_container(&name, Some(options.build())).await {
             Err(error) if status(&error) == Some(404) => Ok(()),
+            // Docker is removing it already.
+            Err(error) if status(&error) == Some(409) => {
+                let gone = WaitContainerOptionsBuilder::new().condition("removed").build();
+                let waited =
+                    timeout(REMOVAL_TIMEOUT, self.client.wait_container(&name, Some(gone)).next())
+                        .await;
+                waited.map(drop).or_fail(Reason::Internal, "Docker did not remove the container")
+            }
             removed => removed.or_fail(Reason::Internal, "Docker did not remove the container"),
         }
     }

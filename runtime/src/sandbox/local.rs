@@ -145,9 +145,15 @@ impl Backend for Local {
 
     async fn wait(&self, id: SandboxId) -> Ending {
         let ending = self.endings.get(&id).map(|ending| ending.clone());
-        match ending {
-            Some(ending) => ending.await,
-            None => Ending::default(),
+        if let Some(ending) = ending {
+            return ending.await;
+        }
+        // It is an earlier gateway's child, so it can only be watched.
+        loop {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            if self.list().await.is_ok_and(|running| !running.contains(&id)) {
+                return Ending::default();
+            }
         }
     }
 

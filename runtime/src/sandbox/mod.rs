@@ -6,6 +6,7 @@ mod contract;
 mod docker;
 mod folder;
 mod layout;
+mod live;
 mod local;
 mod occupancy;
 mod upkeep;
@@ -13,27 +14,28 @@ mod upkeep;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use dashmap::DashMap;
-use tokio::net::UnixStream;
-use tokio::sync::{OwnedMutexGuard, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
-use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+use tokio_util::task::TaskTracker;
 
 pub(crate) use backend::Ending;
 use backend::{Backend, Plan};
 pub use backend::{BackendKind, EMPTY_IMAGE};
 pub(crate) use folder::Folder;
 use layout::Layout;
+pub(crate) use live::Sandbox;
 pub(crate) use occupancy::{Claim, Signal};
 pub use occupancy::{Egress, ModelCall, Occupancy};
 
+use crate::agent::failed_to_start;
 use crate::budget::Budget;
 use crate::id::{FolderId, SandboxId};
-use crate::link::wire::{self, Down, Purpose, Start};
-use crate::link::{Arrival, Link, Listener};
+use crate::link::wire::{self, Down, Purpose, Start, Timing};
+use crate::link::{Arrival, Link};
 use crate::settings::{AgentSpec, Limits};
+use crate::store::Recovery;
 use crate::{Context, Reason, Result};
 
 pub const WORKSPACE: &str = "/workspace";
@@ -124,44 +126,71 @@ impl Sandboxes {
     ) -> Result<(Arc<Sandbox>, Link)> {
         let is_new = folder.is_none();
         let folder = folder.unwrap_or_else(|| self.folder(FolderId::random()));
-        let occupancy = Arc::new(Occupancy::new(id, spec.name.clone(), self.limits.model_calls));
-        let held = Some((folder.occupy().await, Box::new(held) as _));
-        self.live.insert(id, (occupancy.clone(), folder.clone()));
-        let mut sandbox = Sandbox { occupancy, folder, all: self.clone(), held, _accepting: None };
-
-        let set_up = || {
+        let mut sandbox = Sandbox::new(self, id, spec, folder, held).await;
+        let mut set_up = || {
             if is_new {
                 sandbox.folder.disown()?;
             }
             sandbox.folder.create(self.layout.user)?;
-            Listener::bind(&self.layout.link(id))
+            sandbox.listen()
         };
-        let listener =
+        let hello =
             set_up().or_fail(Reason::AgentStartFailed, "the sandbox's folders cannot be made")?;
-        let (control, linked) = oneshot::channel();
-        let accepting = accept(listener, control, sandbox.occupancy.clone(), self.egress.clone());
-        sandbox._accepting = Some(AbortOnDropHandle::new(tokio::spawn(accepting)));
 
         // If the caller gives up, the removal must still come after the start.
         let plan = self.plan(spec, id, &sandbox.folder);
         let sandbox = Arc::new(sandbox);
-        let starting = sandbox.clone();
-        let starting = self.tasks.spawn(async move { starting.all.backend.start(&plan).await });
+        let (all, kept) = (self.clone(), sandbox.clone());
+        let starting =
+            self.tasks.spawn(async move { (all.backend.start(&plan).await, drop(kept)).0 });
         starting.await.or_fail(Reason::Internal, "the sandbox's start was cut short")??;
 
-        let stream = tokio::select! {
-            biased;
-            linked = timeout(2 * spec.lifecycle.heartbeat_timeout, linked) => linked.ok().and_then(Result::ok),
-            ending = self.backend.wait(id) => {
-                return Err(Reason::AgentStartFailed.because("the sandbox ended as it started").with_detail(ending.account.trim()));
-            }
-        };
-        let stream = stream.ok_or_else(|| {
-            Reason::AgentStartFailed.because("the sandbox did not reach the gateway")
-        })?;
-        let mut link = Link::new(stream, self.limits.max_message(), self.budget.clone());
+        let (mut link, _) = self.link(id, spec, hello).await.map_err(failed_to_start)?;
         link.send(&Down::Start(self.orders(spec)));
         Ok((sandbox, link))
+    }
+
+    /// Takes over a sandbox that an earlier gateway left running for the session of `claim`.
+    pub(crate) async fn adopt(
+        self: &Arc<Self>,
+        spec: &AgentSpec,
+        folder: Folder,
+        held: impl Send + Sync + 'static,
+        id: SandboxId,
+        (claim, stored): (Claim, &Recovery),
+    ) -> Result<(Arc<Sandbox>, Link)> {
+        let mut sandbox = Sandbox::new(self, id, spec, folder, held).await;
+        // A model call may be waiting at the socket already.
+        sandbox.occupancy.claim(claim);
+        let hello = sandbox
+            .listen()
+            .or_fail(Reason::AgentExited, "the agent's sandbox cannot be reached")?;
+        let (mut link, shim) = self.link(id, spec, hello).await?;
+        link.resume(stored, shim, timing(spec));
+        Ok((sandbox.into(), link))
+    }
+
+    /// Waits for the shim to dial. Also returns where it stands; see [`Link::resume`].
+    async fn link(
+        &self,
+        id: SandboxId,
+        spec: &AgentSpec,
+        hello: oneshot::Receiver<Arrival>,
+    ) -> Result<(Link, (u64, u64))> {
+        let failed = |why: &str| Reason::AgentExited.because(format!("the agent's sandbox {why}"));
+        let arrival = tokio::select! {
+            biased;
+            arrival = timeout(2 * spec.lifecycle.heartbeat_timeout, hello) => arrival.ok().and_then(Result::ok),
+            ending = self.backend.wait(id) => return Err(failed("has stopped").with_detail(ending.account.trim())),
+        };
+        match arrival.ok_or_else(|| failed("did not reach the gateway"))? {
+            Arrival { stream, purpose: Purpose::Control { inputs, offset }, .. } => Ok((
+                Link::new(stream, self.limits.max_message(), self.budget.clone()),
+                (inputs, offset),
+            )),
+            _ => Err(Reason::AgentIncompatible
+                .because("this version of acpgate cannot speak to the agent's sandbox")),
+        }
     }
 
     fn plan(&self, spec: &AgentSpec, id: SandboxId, folder: &Folder) -> Plan {
@@ -186,8 +215,7 @@ impl Sandboxes {
         ];
         let borrowed = |(key, value): (&'a String, &'a String)| (key.as_str(), value.as_str());
         Start {
-            heartbeat: spec.lifecycle.heartbeat_timeout / BEATS_PER_TIMEOUT,
-            orphan_timeout: spec.lifecycle.orphan_timeout,
+            timing: timing(spec),
             max_line: self.limits.max_message(),
             command: spec.command.iter().map(String::as_str).collect(),
             env: base.into_iter().chain(spec.env.iter().map(borrowed)).collect(),
@@ -212,54 +240,10 @@ impl Sandboxes {
     }
 }
 
-/// Hands the first control stream to `control`, and each egress stream to the gateway.
-async fn accept(
-    listener: Listener,
-    control: oneshot::Sender<UnixStream>,
-    occupancy: Arc<Occupancy>,
-    egress: mpsc::Sender<Egress>,
-) {
-    let mut control = Some(control);
-    loop {
-        let Arrival { stream, purpose, place } = listener.accept().await;
-        match purpose {
-            Purpose::Foreign => {}
-            Purpose::Control { .. } => drop(control.take().map(|control| control.send(stream))),
-            Purpose::Egress => {
-                drop(egress.send(Egress { stream, occupancy: occupancy.clone(), place }).await)
-            }
-        }
-    }
-}
-
-/// One sandbox. Dropping it removes it, and its folder too if no session has kept that.
-pub(crate) struct Sandbox {
-    pub(crate) occupancy: Arc<Occupancy>,
-    pub(crate) folder: Folder,
-    all: Arc<Sandboxes>,
-    held: Option<(OwnedMutexGuard<()>, Box<dyn Send + Sync>)>,
-    _accepting: Option<AbortOnDropHandle<()>>,
-}
-
-impl Sandbox {
-    /// What the backend knows, once the link has closed.
-    pub(crate) async fn ending(&self) -> Ending {
-        timeout(Duration::from_secs(2), self.all.backend.wait(self.occupancy.sandbox))
-            .await
-            .unwrap_or_default()
-    }
-}
-
-impl Drop for Sandbox {
-    fn drop(&mut self) {
-        let (all, id) = (self.all.clone(), self.occupancy.sandbox);
-        let (folder, held) = (self.folder.clone(), self.held.take());
-        self.all.tasks.spawn(async move {
-            all.remove(id).await;
-            all.live.remove(&id);
-            drop(held);
-            folder.erase_if_unowned().await;
-        });
+fn timing(spec: &AgentSpec) -> Timing {
+    Timing {
+        heartbeat: spec.lifecycle.heartbeat_timeout / BEATS_PER_TIMEOUT,
+        orphan_timeout: spec.lifecycle.orphan_timeout,
     }
 }
 

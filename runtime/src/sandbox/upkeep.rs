@@ -1,6 +1,6 @@
 //! Keeping the host in order: the probe at start, leftovers, and disk use.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -22,9 +22,10 @@ const REMOVALS_AT_ONCE: usize = 8;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Sandboxes {
-    /// Removes what an earlier gateway left, and proves that a sandbox works.
-    pub(crate) async fn recover(self: &Arc<Self>) -> Result<()> {
-        self.reconcile().await?;
+    /// Removes what an earlier gateway left, except what is to be `adopted`, and proves that a
+    /// sandbox works.
+    pub(crate) async fn recover(self: &Arc<Self>, adopted: &HashSet<SandboxId>) -> Result<()> {
+        self.reconcile(adopted).await?;
         for id in ids_in(&self.layout.folders()) {
             self.folder(id).erase_if_unowned().await;
         }
@@ -61,12 +62,12 @@ impl Sandboxes {
     }
 
     /// Removes the sandboxes of this installation that this gateway does not know.
-    pub(super) async fn reconcile(&self) -> Result<()> {
+    pub(super) async fn reconcile(&self, except: &HashSet<SandboxId>) -> Result<()> {
         let mut strays = self.backend.list().await?;
         strays.extend(ids_in::<SandboxId>(&self.layout.links()));
         strays.sort_unstable();
         strays.dedup();
-        strays.retain(|id| !self.live.contains_key(id));
+        strays.retain(|id| !self.live.contains_key(id) && !except.contains(id));
         stream::iter(strays).for_each_concurrent(REMOVALS_AT_ONCE, |id| self.remove(id)).await;
         Ok(())
     }
@@ -74,7 +75,7 @@ impl Sandboxes {
     pub(crate) async fn reconcile_forever(&self) {
         loop {
             sleep(RECONCILE_EVERY).await;
-            if let Err(error) = self.reconcile().await {
+            if let Err(error) = self.reconcile(&HashSet::new()).await {
                 tracing::warn!(%error, "leftover sandboxes could not be looked for");
             }
         }

@@ -1,12 +1,12 @@
 //! What a session remembers outside its journal, so that it can be woken. It is stored encrypted.
 
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::settings::{self, Settings};
+use super::settings::Settings;
 use crate::acp::schema::InitializeRequest;
-use crate::acp::{Frame, Update};
+use crate::acp::{Frame, Update, capabilities};
+use crate::permission::{Guard, Remembered};
 use crate::sandbox::WORKSPACE;
 use crate::settings::AgentSpec;
 use crate::{Reason, Result};
@@ -30,6 +30,9 @@ pub(crate) struct Memory {
     pub(crate) context_lost: bool,
     pub(crate) failed_loads: u8,
     pub(crate) settings: Settings,
+    /// The mode that its first agent started in.
+    pub(crate) first_mode: Option<String>,
+    pub(crate) remembered: Remembered,
     pub(crate) title: Option<String>,
 }
 
@@ -41,6 +44,16 @@ pub(crate) struct Setup {
     pub(crate) params: Map<String, Value>,
     /// The names of the client's stdio MCP servers.
     pub(crate) dropped_servers: Vec<String>,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            initialize: capabilities::before_any_client(),
+            params: Map::new(),
+            dropped_servers: Vec::new(),
+        }
+    }
 }
 
 impl Setup {
@@ -84,6 +97,18 @@ impl Setup {
         params.remove("additionalDirectories");
         Ok((Self { initialize: initialize.clone(), params, dropped_servers }, cwd))
     }
+
+    /// The parameters, with what keeps this agent asking.
+    pub(super) fn params_for(&self, spec: &AgentSpec) -> Map<String, Value> {
+        let mut params = self.params.clone();
+        if spec.permissions.need_asking()
+            && !spec.asking.meta.is_empty()
+            && let Value::Object(meta) = params.entry("_meta").or_insert_with(|| Map::new().into())
+        {
+            meta.extend(spec.asking.meta.clone());
+        }
+        params
+    }
 }
 
 impl Memory {
@@ -95,41 +120,49 @@ impl Memory {
             context_lost: false,
             failed_loads: 0,
             settings: Settings::default(),
+            first_mode: None,
+            remembered: Remembered::default(),
             title: None,
         }
     }
 
-    /// Follows an update of the mode, the options or the title. Returns whether it was readable.
-    pub(super) fn note_update(&mut self, frame: &Frame<&str>) -> bool {
-        #[derive(Deserialize)]
-        struct Params {
-            update: Map<String, Value>,
-        }
-        let small = Some(frame).filter(|frame| frame.text().len() <= settings::MAX_SIZE);
-        let Some(Ok(Params { update })) = small.map(Frame::params) else { return false };
-        match (frame.update(), update.get("title")) {
+    /// Unset if it does not matter whether the agent asks.
+    pub(super) fn guard<'a>(&'a self, spec: &'a AgentSpec) -> Option<Guard<'a>> {
+        let guard = Guard { asking: &spec.asking, first_mode: self.first_mode.as_deref() };
+        spec.permissions.need_asking().then_some(guard)
+    }
+
+    /// Follows an update of the mode, the options or the title.
+    pub(super) fn note_update(&mut self, kind: Update, update: Map<String, Value>) {
+        match (kind, update.get("title")) {
             (Update::Info, Some(title)) => self.title = title.as_str().map(shorten),
-            (Update::Info, None) => return false,
+            (Update::Info, None) => {}
             _ => self.settings.note_update(update),
         }
-        true
     }
 
     /// Names an unnamed session after the first line of a prompt. Returns whether it did.
-    pub(super) fn title_from(&mut self, blocks: &[&RawValue]) -> bool {
+    pub(super) fn title_from(&mut self, prompt: &Frame) -> bool {
         #[derive(Deserialize)]
-        struct Text {
-            text: String,
+        struct Params {
+            prompt: Vec<Block>,
+        }
+        #[derive(Deserialize)]
+        struct Block {
+            text: Option<String>,
         }
         if self.title.is_some() {
             return false;
         }
-        let text = blocks.iter().find_map(|block| serde_json::from_str::<Text>(block.get()).ok());
-        self.title = text.and_then(|Text { text }| text.trim().lines().next().map(shorten));
+        let text = prompt
+            .params()
+            .ok()
+            .and_then(|Params { prompt }| prompt.into_iter().find_map(|block| block.text));
+        self.title = text.and_then(|text| text.trim().lines().next().map(shorten));
         self.title.is_some()
     }
 }
 
-fn shorten(title: &str) -> String {
+pub(super) fn shorten(title: &str) -> String {
     title.chars().take(MAX_TITLE).collect()
 }

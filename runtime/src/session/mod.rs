@@ -7,6 +7,7 @@ pub(crate) mod question_id;
 mod settings;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use dashmap::DashMap;
@@ -14,8 +15,8 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use driver::Driver;
-pub(crate) use machine::{Event, Request, Response, Ticket};
+use driver::{Beginning, Driver};
+pub(crate) use machine::{Event, Replay, Request, Response, Ticket};
 pub(crate) use memory::Setup;
 
 use crate::connection::{Outbox, Reply};
@@ -23,8 +24,8 @@ use crate::journal::Committer;
 use crate::pool::Pool;
 use crate::sandbox::Sandboxes;
 use crate::settings::{AgentSpec, Limits};
-use crate::store::{Sealer, Store};
-use crate::{Budget, Error, Owner, Result, SessionId};
+use crate::store::{Record, Sealer, Store};
+use crate::{Budget, Context, Error, Owner, Reason, Result, SandboxId, SessionId};
 
 /// How many commands can wait for a session before their senders do.
 const COMMANDS: usize = 16;
@@ -43,6 +44,8 @@ pub(crate) struct Sessions {
     pub(crate) live: DashMap<SessionId, Handle>,
     pub(crate) tasks: TaskTracker,
     pub(crate) stop: CancellationToken,
+    /// At the stop, agents are left running for the next gateway.
+    pub(crate) hands_over: AtomicBool,
 }
 
 /// The way to a session's task, which lives as long as a handle does. Only [`Sessions::create`] and
@@ -56,12 +59,8 @@ pub(crate) struct Handle {
 }
 
 pub(crate) enum Command {
-    /// Also attaches the client, if it is not attached. `replay` sends it the history first.
-    Request {
-        reply: Reply,
-        request: Request,
-        replay: bool,
-    },
+    /// Also attaches the client, if it is not attached.
+    Request(Reply, Request),
     Event(Event<'static>),
     Detach(Arc<Outbox>),
 }
@@ -79,15 +78,44 @@ impl Handle {
 }
 
 impl Sessions {
-    /// A session that waits for [`Request::Create`].
+    /// A session that waits for [`Request::Create`]. The same `key` gives the same session.
     pub(crate) fn create(
         self: &Arc<Self>,
         owner: &Owner,
         spec: &Arc<AgentSpec>,
-        setup: Setup,
-        cwd: String,
+        (setup, cwd): (Setup, String),
+        key: Option<&str>,
     ) -> Handle {
-        self.spawn(SessionId::random(), owner, spec, Some((setup, cwd)))
+        let id = key
+            .map_or_else(SessionId::random, |key| self.sealer.session_id(owner, &spec.name, key));
+        self.spawn(
+            id,
+            owner,
+            spec,
+            Beginning::New { setup: setup.into(), cwd, may_exist: key.is_some() },
+        )
+    }
+
+    /// Goes on with a session that was awake under an earlier gateway.
+    pub(crate) fn revive(
+        self: &Arc<Self>,
+        record: &Record,
+        spec: &Arc<AgentSpec>,
+        sandbox: Option<SandboxId>,
+    ) {
+        let slot = sandbox.map(|id| self.pool.count_in(id));
+        self.spawn(record.summary.id, &record.owner, spec, Beginning::Stored(slot));
+    }
+
+    /// The files go first: that needs no room on the disk, and the record is all that names them.
+    async fn erase(&self, id: SessionId) -> Result<()> {
+        let Some((record, _)) = self.store.session(id).await? else { return Ok(()) };
+        let folder = self.sandboxes.folder(record.folder);
+        folder.disown().or_fail(Reason::StoreFailed, "the session's files could not be erased")?;
+        folder.erase_if_unowned().await;
+        self.store.erase(id).await?;
+        tracing::info!(session = %id, "a session was deleted");
+        Ok(())
     }
 
     /// A session that is someone else's, or another agent's, is not found.
@@ -103,7 +131,7 @@ impl Sessions {
             Some(_) => Err(Error::session_not_found()),
             None => match self.store.session(id).await? {
                 Some((record, _)) if record.owner == *owner && record.agent == spec.name => {
-                    Ok(self.spawn(id, owner, spec, None))
+                    Ok(self.spawn(id, owner, spec, Beginning::Stored(None)))
                 }
                 _ => Err(Error::session_not_found()),
             },
@@ -115,7 +143,7 @@ impl Sessions {
         id: SessionId,
         owner: &Owner,
         spec: &Arc<AgentSpec>,
-        new: Option<(Setup, String)>,
+        beginning: Beginning,
     ) -> Handle {
         let entry = self.live.entry(id).or_insert_with(|| {
             let (commands, inbox) = mpsc::channel(COMMANDS);
@@ -124,7 +152,7 @@ impl Sessions {
                 id,
                 owner.clone(),
                 spec.clone(),
-                new.map(Box::new),
+                beginning,
                 inbox,
             ));
             Handle { id, owner: owner.clone(), spec: spec.clone(), commands }

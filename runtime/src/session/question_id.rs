@@ -3,9 +3,8 @@
 
 use crate::SessionId;
 
-/// As JSON text.
-pub(crate) fn format(session: SessionId, question: u64) -> String {
-    format!("\"{session}:{question}\"")
+pub(crate) fn name(session: SessionId, question: u64) -> String {
+    format!("{session}:{question}")
 }
 
 pub(crate) fn parse(json: &str) -> Option<(SessionId, u64)> {

@@ -12,6 +12,7 @@ macro_rules! suite {
             a_commit_stores_everything_or_nothing,
             a_list_pages_through_its_owners_sessions_only,
             a_log_keeps_its_end,
+            a_recovery_has_the_latest_offset_and_the_inputs_not_yet_taken,
             erasing_removes_one_session_whole
         );
     };
@@ -52,13 +53,7 @@ fn created(subject: &str, updated_at: u64, pages: usize) -> Change {
         },
         sealed: vec![1, 2, 3],
     };
-    Change {
-        session,
-        record: Some(Box::new(record)),
-        rows: rows.collect(),
-        link_offset: 0,
-        log: Vec::new(),
-    }
+    Change { record: Some(Box::new(record)), rows: rows.collect(), ..Change::empty(session) }
 }
 
 async fn stored(store: &impl Store, change: Change) -> SessionId {
@@ -129,11 +124,7 @@ pub(super) async fn a_log_keeps_its_end<S: Store>(open: impl Fn() -> S) {
     let store = open();
     let session = stored(&store, created("ann", 5, 0)).await;
     for piece in ["first ", "second ", "third ", "last"] {
-        stored(
-            &store,
-            Change { session, record: None, rows: Vec::new(), link_offset: 0, log: piece.into() },
-        )
-        .await;
+        stored(&store, Change { log: piece.into(), ..Change::empty(session) }).await;
     }
     assert_eq!(store.log(session).await.unwrap(), b"third last");
 }
@@ -141,11 +132,67 @@ pub(super) async fn a_log_keeps_its_end<S: Store>(open: impl Fn() -> S) {
 pub(super) async fn erasing_removes_one_session_whole<S: Store>(open: impl Fn() -> S) {
     let store = open();
     let kept = stored(&store, created("ann", 5, 1)).await;
-    let erased = stored(&store, Change { log: "text".into(), ..created("ann", 5, 1000) }).await;
+    let whole = Change {
+        log: "text".into(),
+        checkpoint: Some(Checkpoint { state: Some(vec![1]), sandbox: None, seq: 0 }),
+        results: vec![("turn".into(), "response".into())],
+        ..created("ann", 5, 1000)
+    };
+    let erased = stored(&store, whole).await;
+    assert_eq!(store.turn_result(erased, "turn").await.unwrap().unwrap(), b"response");
+    assert_eq!(store.turn_result(kept, "turn").await.unwrap(), None);
     store.erase(erased).await.unwrap();
 
     assert_eq!(store.session(erased).await.unwrap(), None);
     assert_eq!(store.read(erased, 1, 100).await.unwrap(), []);
     assert_eq!(store.log(erased).await.unwrap(), b"");
+    assert_eq!(store.recovery(erased).await.unwrap(), None);
+    assert_eq!(store.turn_result(erased, "turn").await.unwrap(), None);
     assert_eq!(store.session(kept).await.unwrap().unwrap().1.seq, 2);
+}
+
+pub(super) async fn a_recovery_has_the_latest_offset_and_the_inputs_not_yet_taken<S: Store>(
+    open: impl Fn() -> S,
+) {
+    let (store, sandbox, mut first) = (open(), Some(SandboxId::random()), created("ann", 5, 2));
+    let (later_rows, record) = (first.rows.split_off(1), *first.record.clone().unwrap());
+    // This row's offset is that of an earlier sandbox.
+    let session = stored(&store, Change { link_offset: 900, ..first }).await;
+    let checkpoint = |state: Option<&str>, sandbox, seq| {
+        Some(Checkpoint { state: state.map(Vec::from), sandbox, seq })
+    };
+    let inputs = vec![(1, vec![1]), (2, vec![2])];
+    let recovery = |link_offset, inputs: &[_]| {
+        Some(Recovery { state: "state".into(), link_offset, inputs: inputs.into() })
+    };
+    let change = || Change::empty(session);
+
+    for (change, expected) in [
+        (
+            Change {
+                checkpoint: checkpoint(Some("state"), sandbox, 2),
+                link_offset: 10,
+                inputs: inputs.clone(),
+                ..change()
+            },
+            recovery(10, &inputs),
+        ),
+        (
+            Change { rows: later_rows, link_offset: 20, inputs_taken: Some(1), ..change() },
+            recovery(20, &inputs[1..]),
+        ),
+        (
+            Change { checkpoint: checkpoint(Some("state"), None, 4), link_offset: 30, ..change() },
+            recovery(30, &[]),
+        ),
+    ] {
+        stored(&store, change).await;
+        assert_eq!(store.recovery(session).await.unwrap(), expected);
+    }
+    assert_eq!(store.awake().await.unwrap(), [(record, None)]);
+    stored(&store, Change { checkpoint: checkpoint(None, None, 4), ..change() }).await;
+    assert_eq!(
+        (store.awake().await.unwrap(), store.recovery(session).await.unwrap()),
+        (vec![], None)
+    );
 }

@@ -6,6 +6,8 @@ mod row;
 mod seal;
 mod sqlite;
 
+use std::sync::Arc;
+
 use async_trait::async_trait;
 
 pub(crate) use row::Row;
@@ -14,7 +16,7 @@ pub(crate) use sqlite::Sqlite;
 
 use crate::id::FolderId;
 use crate::journal::Head;
-use crate::{Owner, Result, SessionId};
+use crate::{Owner, Result, SandboxId, SessionId};
 
 #[async_trait]
 pub(crate) trait Store: Send + Sync {
@@ -29,10 +31,18 @@ pub(crate) trait Store: Send + Sync {
     /// The row that holds the entry `seq`, and those after it, up to about `bytes` of entries.
     async fn read(&self, id: SessionId, seq: u64, bytes: usize) -> Result<Vec<Row>>;
 
+    /// The sessions that have a checkpoint, each with the sandbox that it names.
+    async fn awake(&self) -> Result<Vec<(Record, Option<SandboxId>)>>;
+
+    async fn recovery(&self, id: SessionId) -> Result<Option<Recovery>>;
+
+    /// The response to the prompt that had this `turnId`, if its turn has ended.
+    async fn turn_result(&self, id: SessionId, turn_id: &str) -> Result<Option<Vec<u8>>>;
+
     /// The end of a session's log.
     async fn log(&self, id: SessionId) -> Result<Vec<u8>>;
 
-    /// Removes a session, its journal and its log.
+    /// Removes a session, and all that is stored of it.
     async fn erase(&self, id: SessionId) -> Result<()>;
 
     async fn ping(&self) -> Result<()>;
@@ -45,16 +55,69 @@ pub(crate) struct Change {
     /// Creates or replaces the session's record.
     pub(crate) record: Option<Box<Record>>,
     pub(crate) rows: Vec<Row>,
-    /// How much of the shim's output `rows` account for.
+    /// How much of the shim's output is accounted for, once this is stored.
     pub(crate) link_offset: u64,
     pub(crate) log: Vec<u8>,
+    /// Replaces the session's checkpoint. One that names no sandbox also drops the inputs.
+    pub(crate) checkpoint: Option<Checkpoint>,
+    /// Lines that are about to go to the sandbox, by their numbers.
+    pub(crate) inputs: Vec<(u64, Vec<u8>)>,
+    /// The inputs up to this number have reached the sandbox, and are dropped.
+    pub(crate) inputs_taken: Option<u64>,
+    /// The responses of turns that have ended, by their `turnId`.
+    pub(crate) results: Vec<(Arc<str>, Vec<u8>)>,
 }
 
 impl Change {
-    pub(crate) fn size(&self) -> usize {
-        let record = self.record.as_ref().map_or(0, |record| record.sealed.len());
-        record + self.log.len() + self.rows.iter().map(|row| row.size).sum::<usize>()
+    pub(crate) fn empty(session: SessionId) -> Self {
+        Self {
+            session,
+            record: None,
+            rows: Vec::new(),
+            link_offset: 0,
+            log: Vec::new(),
+            checkpoint: None,
+            inputs: Vec::new(),
+            inputs_taken: None,
+            results: Vec::new(),
+        }
     }
+
+    /// About how much it writes. Zero if it changes nothing.
+    pub(crate) fn size(&self) -> usize {
+        let record = self.record.iter().map(|record| record.sealed.len());
+        let state =
+            self.checkpoint.iter().map(|checkpoint| checkpoint.state.as_ref().map_or(1, Vec::len));
+        let rows = self.rows.iter().map(|row| row.size);
+        let lines = self
+            .inputs
+            .iter()
+            .map(|(_, line)| line)
+            .chain(self.results.iter().map(|(_, line)| line));
+        record.chain(state).chain(rows).chain(lines.map(Vec::len)).sum::<usize>()
+            + self.log.len()
+            + usize::from(self.inputs_taken.is_some())
+    }
+}
+
+/// What the next gateway needs to go on with a session.
+#[derive(Debug)]
+pub(crate) struct Checkpoint {
+    /// Unset if there is nothing to go on with, which removes the checkpoint.
+    pub(crate) state: Option<Vec<u8>>,
+    /// A sandbox that can be adopted.
+    pub(crate) sandbox: Option<SandboxId>,
+    /// The number of the journal's last entry.
+    pub(crate) seq: u64,
+}
+
+/// A checkpoint, with where its sandbox's link stands.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Recovery {
+    pub(crate) state: Vec<u8>,
+    pub(crate) link_offset: u64,
+    /// Those that may not have reached the sandbox, in order.
+    pub(crate) inputs: Vec<(u64, Vec<u8>)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

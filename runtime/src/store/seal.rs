@@ -2,12 +2,11 @@
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce};
 use aws_lc_rs::hkdf::{HKDF_SHA256, Salt};
+use aws_lc_rs::hmac;
 use secrecy::{ExposeSecret, SecretString};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde_json::json;
 
-use crate::acp::write;
-use crate::{Context, Reason, Result, SessionId};
+use crate::{Context, Owner, Reason, Result, SessionId};
 
 /// AES-256-GCM, under a key of its own for each session, so that random nonces never run short
 /// and one session's data cannot stand in for another's.
@@ -19,10 +18,8 @@ impl Sealer {
     }
 
     /// Returns the ciphertext and its tag, followed by the nonce.
-    pub(crate) fn seal(&self, session: SessionId, value: &impl Serialize) -> Vec<u8> {
+    pub(crate) fn seal(&self, session: SessionId, mut bytes: Vec<u8>) -> Vec<u8> {
         let nonce: [u8; NONCE_LEN] = rand::random();
-        let mut bytes = Vec::new();
-        write::json_into(value, &mut bytes);
         self.key(session)
             .seal_in_place_append_tag(Nonce::from(&nonce), Aad::empty(), &mut bytes)
             .expect("AES-GCM takes any input that fits in memory");
@@ -30,19 +27,25 @@ impl Sealer {
         bytes
     }
 
-    pub(crate) fn open<T: DeserializeOwned>(&self, session: SessionId, sealed: &[u8]) -> Result<T> {
-        let open = || {
-            let (bytes, nonce) = sealed.split_last_chunk::<NONCE_LEN>()?;
-            let mut bytes = bytes.to_vec();
-            let json = self
-                .key(session)
-                .open_in_place(Nonce::from(nonce), Aad::empty(), &mut bytes)
-                .ok()?;
-            serde_json::from_slice(json).ok()
-        };
-        open()
+    pub(crate) fn open(&self, session: SessionId, mut sealed: Vec<u8>) -> Result<Vec<u8>> {
+        let size = sealed
+            .split_last_chunk_mut::<NONCE_LEN>()
+            .and_then(|(bytes, nonce)| {
+                self.key(session).open_in_place(Nonce::from(&*nonce), Aad::empty(), bytes).ok()
+            })
             .ok_or("the store's key is not the one that it was written with")
-            .or_fail(Reason::StoreFailed, "the session's setup cannot be decrypted")
+            .or_fail(Reason::StoreFailed, "the session's setup cannot be decrypted")?
+            .len();
+        sealed.truncate(size);
+        Ok(sealed)
+    }
+
+    /// The same id for the same request of the same owner, and as unguessable as a random one.
+    pub(crate) fn session_id(&self, owner: &Owner, agent: &str, key: &str) -> SessionId {
+        let secret = hmac::Key::new(hmac::HMAC_SHA256, self.0.expose_secret().as_bytes());
+        let request = json!(["session id", owner.issuer, owner.tenant, owner.subject, agent, key]);
+        let tag = hmac::sign(&secret, request.to_string().as_bytes());
+        SessionId(std::array::from_fn(|at| tag.as_ref()[at]))
     }
 
     fn key(&self, session: SessionId) -> LessSafeKey {
@@ -60,11 +63,11 @@ mod tests {
     #[test]
     fn only_the_same_key_and_session_open_what_was_sealed() {
         let (sealer, session) = (Sealer::new("key".into()), SessionId::random());
-        let sealed = sealer.seal(session, &"hunter2");
+        let sealed = sealer.seal(session, "hunter2".into());
 
         assert!(memchr::memmem::find(&sealed, b"hunter2").is_none());
-        assert_eq!(sealer.open::<String>(session, &sealed).unwrap(), "hunter2");
-        assert!(sealer.open::<String>(SessionId::random(), &sealed).is_err());
-        assert!(Sealer::new("other".into()).open::<String>(session, &sealed).is_err());
+        assert_eq!(sealer.open(session, sealed.clone()).unwrap(), b"hunter2");
+        assert!(sealer.open(SessionId::random(), sealed.clone()).is_err());
+        assert!(Sealer::new("other".into()).open(session, sealed).is_err());
     }
 }

@@ -1,7 +1,8 @@
 //! An ACP agent that does what its prompt says, one command to a line. See `script` for them.
 //!
 //! Its environment sets how it starts: `START_MS` delays it, and `QUIRK` is one of `no-load`,
-//! `fail-load`, `crash-load`, `resume-only`, `login`, `hang-new`, `early`, `noisy` and `eager`.
+//! `fail-load`, `crash-load`, `resume-only`, `login`, `hang-new`, `early`, `noisy`, `eager`,
+//! `lax` (it has settings under which an agent would not ask) and `stubborn` (it keeps its mode).
 
 mod model;
 mod script;
@@ -75,7 +76,7 @@ impl Agent {
                     eprint!("{}", "starting\n".repeat(100_000));
                 }
                 fs::remove_file(history()).ok();
-                let mut result = settings("small");
+                let mut result = self.settings("model", "small");
                 result["sessionId"] = SESSION.into();
                 Ok(result)
             }
@@ -89,13 +90,16 @@ impl Agent {
                     .unwrap_or_default()
                     .lines()
                     .for_each(|line| say(&format!("replayed {line}")));
-                Ok(settings("small"))
+                Ok(self.settings("model", "small"))
             }
-            ("session/resume", _) => Ok(settings("small")),
+            ("session/resume", _) => Ok(self.settings("model", "small")),
+            ("session/set_mode", "stubborn") => Err((-32603, "no")),
             ("session/set_mode", _) => Ok(json!({})),
-            ("session/set_config_option", _) => Ok(
-                json!({ "configOptions": settings(params["value"].as_str().unwrap_or_default())["configOptions"] }),
-            ),
+            ("session/set_config_option", _) => {
+                let [id, value] =
+                    ["configId", "value"].map(|key| params[key].as_str().unwrap_or_default());
+                Ok(json!({ "configOptions": self.settings(id, value)["configOptions"] }))
+            }
             ("session/prompt", _) if params["prompt"][0]["text"] == "" => {
                 Ok(json!({ "stopReason": "end_turn" }))
             }
@@ -125,6 +129,29 @@ impl Agent {
         });
     }
 
+    /// The defaults, except for one option.
+    fn settings(&self, changed: &str, value: &str) -> Value {
+        let choices = |key: &str, names: &[&str]| {
+            Value::from_iter(names.iter().map(|name| json!({ key: name, "name": name })))
+        };
+        let option = |id: &str, category: Option<&str>, values: &[&str]| {
+            json!({
+                "id": id, "name": id, "category": category, "type": "select",
+                "currentValue": if id == changed { value } else { values[0] }, "options": choices("value", values),
+            })
+        };
+        let (mut modes, mut options) =
+            (vec!["code", "plan"], vec![option("model", Some("model"), &["small", "large"])]);
+        if self.quirk == "lax" {
+            modes.push("yolo");
+            options.extend([
+                option("mode", Some("mode"), &modes),
+                option("approvals", None, &["always", "never"]),
+            ]);
+        }
+        json!({ "modes": { "currentModeId": "code", "availableModes": choices("id", &modes) }, "configOptions": options })
+    }
+
     fn begin_turn(&mut self, id: Value, prompt: String) {
         let (sender, inbox) = mpsc::sync_channel(256);
         self.turn = Some(sender);
@@ -140,17 +167,6 @@ impl Agent {
             });
         });
     }
-}
-
-fn settings(model: &str) -> Value {
-    let choices = |id: &str, names: [&str; 2]| names.map(|name| json!({ id: name, "name": name }));
-    json!({
-        "modes": { "currentModeId": "code", "availableModes": choices("id", ["code", "plan"]) },
-        "configOptions": [{
-            "id": "model", "name": "Model", "category": "model", "type": "select",
-            "currentValue": model, "options": choices("value", ["small", "large"]),
-        }],
-    })
 }
 
 /// Where it keeps what it is told to remember.

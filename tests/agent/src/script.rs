@@ -47,6 +47,13 @@ impl Turn {
             "wait" => self.sleep(Duration::MAX).map_err(|_| "end_turn")?,
             "hang" => thread::sleep(Duration::MAX),
             "crash" => std::process::exit(number(rest) as i32),
+            // `await PATH`: until that file exists.
+            "await" => {
+                while fs::metadata(rest).is_err() {
+                    self.sleep(Duration::from_millis(10))?;
+                }
+            }
+            "stop" => return Err(rest.to_owned().leak()),
             "fail" => return Err(FAILED),
             "eat" => eat(rest),
             // `work ERRAND ARGUMENT`: a process that it waits for.

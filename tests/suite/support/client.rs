@@ -22,8 +22,17 @@ pub(crate) struct Client {
 
 impl Client {
     pub(crate) async fn uninitialized(endpoint: &Endpoint, transport: Transport) -> Self {
-        let wire = Wire::open(endpoint, transport).await.unwrap();
+        Self::on(Wire::open(endpoint, transport).await.unwrap())
+    }
+
+    pub(crate) fn on(wire: Wire) -> Self {
         Self { wire, agent: Value::Null, inbox: Vec::new(), open: HashMap::new(), requests: 0 }
+    }
+
+    pub(crate) async fn initialized(mut self, capabilities: Value) -> Self {
+        let params = json!({ "protocolVersion": 1, "clientCapabilities": capabilities });
+        self.agent = self.call("initialize", params).await.unwrap();
+        self
     }
 
     pub(crate) async fn with_capabilities(
@@ -31,12 +40,12 @@ impl Client {
         transport: Transport,
         capabilities: Value,
     ) -> Self {
-        let mut client = Self::uninitialized(endpoint, transport).await;
-        client.agent = client
-            .call("initialize", json!({ "protocolVersion": 1, "clientCapabilities": capabilities }))
-            .await
-            .unwrap();
-        client
+        Self::uninitialized(endpoint, transport).await.initialized(capabilities).await
+    }
+
+    /// A client that has opted in to the gateway's extensions.
+    pub(crate) async fn extended(endpoint: &Endpoint, transport: Transport) -> Self {
+        Self::with_capabilities(endpoint, transport, json!({ "_meta": { "acpgate": {} } })).await
     }
 
     pub(crate) async fn connect(endpoint: &Endpoint, transport: Transport) -> Self {
@@ -127,6 +136,57 @@ impl Client {
         .await
     }
 
+    pub(crate) async fn load_after(&mut self, session: &str, after: u64) -> Outcome {
+        let meta = json!({ "acpgate": { "after": after } });
+        self.call(
+            "session/load",
+            json!({ "sessionId": session, "cwd": "/project", "mcpServers": [], "_meta": meta }),
+        )
+        .await
+    }
+
+    pub(crate) async fn start_prompt_as(
+        &mut self,
+        session: &str,
+        turn_id: &str,
+        text: &str,
+    ) -> u64 {
+        let (prompt, meta) = (
+            json!([{ "type": "text", "text": text }]),
+            json!({ "acpgate": { "turnId": turn_id } }),
+        );
+        self.start(
+            "session/prompt",
+            json!({ "sessionId": session, "prompt": prompt, "_meta": meta }),
+        )
+        .await
+    }
+
+    /// Takes the first chunk that has this text in it.
+    pub(crate) async fn until_said(&mut self, text: &str) -> Value {
+        self.take(|message| {
+            message["params"]["update"]["content"]["text"]
+                .as_str()
+                .is_some_and(|said| said.contains(text))
+        })
+        .await
+    }
+
+    /// Takes the parameters of the notifications with this method that have come.
+    pub(crate) fn notifications(&mut self, method: &str) -> Vec<Value> {
+        let messages = self.inbox.extract_if(.., |message| message["method"] == method);
+        messages.map(|mut message| message["params"].take()).collect()
+    }
+
+    /// The `seq` of the last message in the inbox that has one.
+    pub(crate) fn cursor(&self) -> u64 {
+        self.inbox
+            .iter()
+            .rev()
+            .find_map(|message| message["params"]["_meta"]["acpgate"]["seq"].as_u64())
+            .unwrap()
+    }
+
     pub(crate) async fn list(&mut self) -> Vec<Value> {
         self.call("session/list", json!({})).await.unwrap()["sessions"].as_array().unwrap().clone()
     }
@@ -142,7 +202,7 @@ impl Client {
     /// Starts a turn, and returns once the agent is about to run `script`.
     pub(crate) async fn start_turn(&mut self, session: &str, script: &str) -> u64 {
         let id = self.start_prompt(session, &format!("say begun\n{script}")).await;
-        self.take(|message| message["params"]["update"]["content"]["text"] == "begun").await;
+        self.until_said("begun").await;
         id
     }
 

@@ -1,7 +1,9 @@
 //! What the tests share.
 
 mod client;
+mod proxy;
 mod schema;
+mod streamable;
 
 use std::path::Path;
 use std::process::{Command, Output};
@@ -9,7 +11,10 @@ use std::process::{Command, Output};
 pub(crate) use acpgate_tests::Transport::{Http1, Http2, WebSocket};
 pub(crate) use acpgate_tests::{Endpoint, Gateway, Installation, Transport, eventually};
 pub(crate) use client::{Client, reason};
+pub(crate) use proxy::Proxy;
+pub(crate) use rustix::process::Signal;
 pub(crate) use serde_json::{Value, json};
+pub(crate) use streamable::{Events, Plain};
 
 pub(crate) const TRANSPORTS: [Transport; 3] = [WebSocket, Http1, Http2];
 pub(crate) const TLS: &str = "tls = { cert = 'cert.pem', key = 'key.pem' }\n";

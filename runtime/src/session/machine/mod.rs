@@ -1,10 +1,14 @@
 //! The rules of a session, as a machine that does no I/O: an event and the time go in, and a
 //! [`Step`] comes out. Its driver stores the step before it acts on any of it.
 
+mod attach;
 mod calls;
+mod checkpoint;
 mod output;
 mod questions;
+mod queue;
 mod start;
+mod step;
 #[cfg(test)]
 mod tests;
 mod timers;
@@ -14,145 +18,29 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::Instant;
 
 use calls::Call;
+pub(crate) use checkpoint::Checkpoint;
 use questions::Question;
+use queue::Prompt;
 use start::Handshake;
+pub(crate) use step::{Action, Event, Replay, Request, Response, Step, Ticket};
 use timers::{Timer, Timers};
-use turn::{Cut, Prompt, Turn};
+use turn::{Cut, Turn};
 
-use super::memory::{Memory, Setup};
+use super::memory::Memory;
 use crate::acp::schema::{Notice, NoticeSeverity};
 use crate::acp::{Frame, Method, write};
-use crate::journal::{self, Decider, Head, Kind, Page};
+use crate::journal::{self, Decider, Head, Kind, State, StateChange};
+use crate::permission::ToolCalls;
 use crate::settings::{AgentSpec, Limits};
 use crate::tail::Tail;
 use crate::{Error, Reason, SessionId, agent};
 
 /// Model calls that fail in a row before the client is told.
 const MODEL_FAILURES_TO_REPORT: u32 = 2;
-
-/// Names one request of one client.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) struct Ticket(pub(crate) u64);
-
-/// What a client asks of a session. Each gets exactly one [`Action::Respond`].
-#[derive(Debug)]
-pub(crate) enum Request {
-    /// The first request of a new session.
-    Create,
-    /// A load or a resume. The driver has sent any history already.
-    Attach {
-        setup: Box<Setup>,
-        may_wake: bool,
-    },
-    Prompt {
-        frame: Frame,
-        origin: u64,
-    },
-    /// Any other request, which is the agent's to answer.
-    Call(Frame),
-    Close,
-    Delete,
-}
-
-#[derive(Debug)]
-pub(crate) enum Event<'a> {
-    Request(Ticket, Request),
-    /// `$/cancel_request` for that request.
-    Withdraw(Ticket),
-    Cancel,
-    /// Any other notification from a client.
-    Notify(Frame),
-    Answer {
-        question: u64,
-        frame: Frame,
-        subject: Arc<str>,
-    },
-
-    /// [`Action::Acquire`] succeeded. `restore` is the agent's way to take up an old session.
-    Acquired {
-        restore: Option<Method>,
-        born: Instant,
-        spent: Duration,
-    },
-    /// The agent could not be had, has died, or must be stopped.
-    Gone(Error),
-    Stdout(&'a [u8]),
-    Stderr(&'a [u8]),
-    Heartbeat {
-        busy: bool,
-    },
-    /// One of the sandbox's processes was killed for lack of memory.
-    OutOfMemory,
-    /// The sandbox used the network.
-    Activity,
-    ModelCall(Option<String>),
-    Evict {
-        spell: u64,
-    },
-
-    /// A deadline may have passed.
-    Tick,
-    /// The gateway is stopping.
-    Shutdown,
-}
-
-#[derive(Debug)]
-pub(crate) enum Action {
-    /// Entries to store, and then to deliver.
-    Record(Page),
-    Respond(Ticket, Response),
-    /// Puts an open question to the client of the next response, after that response.
-    Ask(Page),
-    /// A line for the agent.
-    Send(Vec<u8>),
-    Acquire,
-    /// Ends the agent, or stops getting one.
-    Stop,
-    Idle {
-        spell: u64,
-        reserved_until: Instant,
-    },
-    Busy,
-    /// Erases the session, and then answers these requests.
-    Erase(Vec<Ticket>),
-}
-
-#[derive(Debug)]
-pub(crate) enum Response {
-    Result(Value),
-    Error(Error),
-    /// The agent's own response, which needs only the client's id.
-    Agent(Frame),
-}
-
-/// All that follows from one or more events.
-#[derive(Debug, Default)]
-pub(crate) struct Step {
-    pub(crate) actions: Vec<Action>,
-    /// Text for the session's log.
-    pub(crate) log: Vec<u8>,
-    /// The session's memory has changed.
-    pub(crate) save: bool,
-    /// A turn began or ended.
-    pub(crate) touched: bool,
-    /// Why the agent failed, if it did.
-    pub(crate) loss: Option<Error>,
-}
-
-/// A session's state, as users know it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum State {
-    Starting,
-    Running,
-    Waiting,
-    Idle,
-    Asleep,
-}
 
 #[derive(Debug)]
 enum Phase {
@@ -193,28 +81,31 @@ pub(crate) struct Machine {
     timers: Timers,
 
     phase: Phase,
+    /// The state that the journal last gave.
+    reported: State,
     /// The agent's id for this session, as JSON text.
     agent_id_json: String,
     /// The id of the last request to the agent.
     requests: u64,
     /// The agent has loaded its session and has had no prompt, so what it says is its replay.
     muted: bool,
-    /// The sandbox is past `max_lifetime`.
-    retiring: bool,
+    /// When the sandbox reaches `max_lifetime`.
+    retires_at: Option<Instant>,
     model_failures: u32,
     stderr: Tail,
     ran_out_of_memory: Option<Instant>,
     idle: Option<Idle>,
     spells: u64,
 
-    /// The `session/new` that waits for the agent.
-    creating: Option<Ticket>,
+    /// The `session/new` that waits for the agent, as often as it was sent.
+    creating: Vec<Ticket>,
     ending: Option<Ending>,
     turn: Option<Turn>,
     queue: VecDeque<Prompt>,
     calls: Vec<Call>,
     /// By the number of their entry in the journal.
-    questions: BTreeMap<u64, Question>,
+    questions: BTreeMap<u64, Arc<Question>>,
+    tool_calls: ToolCalls,
 }
 
 impl Machine {
@@ -238,21 +129,23 @@ impl Machine {
             step: Step::default(),
             timers: Timers::default(),
             phase: Phase::Asleep,
+            reported: State::Asleep,
             agent_id_json: String::new(),
             requests: 0,
             muted: false,
-            retiring: false,
+            retires_at: None,
             model_failures: 0,
             stderr: Tail::default(),
             ran_out_of_memory: None,
             idle: None,
             spells: 0,
-            creating: None,
+            creating: Vec::new(),
             ending: None,
             turn: None,
             queue: VecDeque::new(),
             calls: Vec::new(),
             questions: BTreeMap::new(),
+            tool_calls: ToolCalls::default(),
         }
     }
 
@@ -267,10 +160,13 @@ impl Machine {
         match event {
             Event::Request(ticket, request) => self.on_request(ticket, request),
             Event::Withdraw(ticket) => self.withdraw(ticket),
+            Event::Abandon(ticket) => self.abandon(ticket),
             Event::Cancel => self.cancel(),
             Event::Notify(frame) => self.notify(&frame),
             Event::Answer { question, frame, subject } => self.answer(question, &frame, &subject),
             Event::Acquired { restore, born, spent } => self.begin_handshake(restore, born, spent),
+            Event::Adopted => self.on_adopted(),
+            Event::NotAdopted(error) => self.on_not_adopted(&error),
             Event::Gone(error) => self.lose_agent(error),
             Event::Stdout(lines) => self.on_stdout(lines),
             Event::Stderr(text) => {
@@ -289,9 +185,10 @@ impl Machine {
                     self.stop_agent(&stopped("it was idle"));
                 }
             }
-            Event::Shutdown => {
-                self.fail_queue(&Error::shutting_down());
-                self.stop_agent(&Error::shutting_down());
+            Event::Abort(error) => {
+                self.fail_queue(&error);
+                self.stop_agent(&error);
+                self.end_turn(Response::Error(error));
             }
             Event::Tick => {
                 while let Some(timer) = self.timers.take_due(now) {
@@ -338,16 +235,19 @@ impl Machine {
         matches!(self.phase, Phase::Handshake(_) | Phase::Ready)
     }
 
-    fn is_ready(&self) -> bool {
+    /// Whether the agent has its session, so that another gateway could adopt it.
+    pub(crate) fn is_ready(&self) -> bool {
         matches!(self.phase, Phase::Ready)
     }
 
     fn on_request(&mut self, ticket: Ticket, request: Request) {
         match request {
             _ if self.is_gone() => self.fail(ticket, Error::session_not_found()),
-            Request::Create => self.creating = Some(ticket),
-            Request::Attach { setup, may_wake } => self.attach(ticket, *setup, may_wake),
-            Request::Prompt { frame, origin } => self.enqueue(Prompt { ticket, frame, origin }),
+            Request::Create => self.create(ticket),
+            Request::Attach { setup, replay, may_wake } => {
+                self.attach(ticket, *setup, replay, may_wake)
+            }
+            Request::Prompt { frame, sender } => self.enqueue(ticket, frame, sender),
             Request::Call(frame) => self.accept_call(ticket, frame),
             Request::Close => {
                 self.cancel();
@@ -360,21 +260,8 @@ impl Machine {
         }
     }
 
-    fn attach(&mut self, ticket: Ticket, setup: Setup, may_wake: bool) {
-        if self.memory.setup != setup {
-            self.memory.setup = setup;
-            self.step.save = true;
-        }
-        self.ask_again();
-        self.respond(ticket, Response::Result(self.memory.settings.to_result()));
-        self.report_dropped_servers();
-        if may_wake {
-            self.wake();
-        }
-    }
-
     fn withdraw(&mut self, ticket: Ticket) {
-        if self.creating == Some(ticket) {
+        if self.creating.contains(&ticket) {
             self.stop_agent(&cancelled());
         }
         self.withdraw_prompt(ticket);
@@ -389,7 +276,8 @@ impl Machine {
             Timer::Turn => self.cut_turn(Cut::TimedOut),
             Timer::CancelGrace => self.stop_agent(&stopped("it ignored a cancel")),
             Timer::Question => self.expire_questions(),
-            Timer::Lifetime => self.retiring = true,
+            // The sandbox goes as the machine settles, or at the end of the turn.
+            Timer::Lifetime => {}
         }
     }
 
@@ -422,10 +310,11 @@ impl Machine {
             }
         }
         self.deliver_calls();
-        if self.creating.is_some() || self.turn.is_some() || !self.calls.is_empty() {
+        if !self.creating.is_empty() || self.turn.is_some() || !self.calls.is_empty() {
             self.wake();
         }
         self.run_turn_clock();
+        self.report_state();
 
         match (self.state() == State::Idle, self.idle) {
             (true, None) => self.begin_spell(self.now + self.spec.lifecycle.reuse_grace),
@@ -437,18 +326,32 @@ impl Machine {
         }
     }
 
+    fn report_state(&mut self) {
+        let state = self.state();
+        if state != self.reported && self.exists() {
+            self.reported = state;
+            let turn_id = self.turn.as_ref().and_then(|turn| turn.waiting.sender.turn_id.clone());
+            self.record(Kind::State, journal::json(&StateChange { state, turn_id }));
+        }
+    }
+
+    /// Whether the session has been created, and not deleted.
+    pub(crate) fn exists(&self) -> bool {
+        self.memory.agent_session.is_some() && self.creating.is_empty() && !self.is_gone()
+    }
+
     fn between_turns(&mut self) {
         if let Some(Ending { closes, deletes }) = self.ending.take() {
             self.stop_agent(&stopped("its session was closed"));
             for ticket in closes {
-                self.respond(ticket, Response::Result(json!({})));
+                self.respond(ticket, Response::empty());
             }
             if !deletes.is_empty() {
                 self.fail_queue(&Error::session_not_found());
                 self.phase = Phase::Gone;
                 self.step.actions.push(Action::Erase(deletes));
             }
-        } else if self.retiring && self.is_ready() {
+        } else if self.is_ready() && self.retires_at.is_some_and(|at| at <= self.now) {
             self.stop_agent(&stopped("its sandbox reached max_lifetime"));
         }
     }
@@ -494,13 +397,14 @@ impl Machine {
         self.step.actions.push(Action::Stop);
         self.phase = Phase::Asleep;
         self.timers = Timers::default();
-        (self.idle, self.retiring, self.model_failures) = (None, false, 0);
+        (self.idle, self.retires_at, self.model_failures) = (None, None, 0);
+        self.tool_calls = ToolCalls::default();
         (self.stderr, self.ran_out_of_memory) = (Tail::default(), None);
 
-        self.close_questions(|| Decider::Agent);
+        self.close_questions(&Decider::Agent);
         self.end_turn(Response::Error(error.clone()));
         self.fail_calls(error);
-        if let Some(ticket) = self.creating.take() {
+        for ticket in std::mem::take(&mut self.creating) {
             self.phase = Phase::Gone;
             self.fail(ticket, error.clone());
         }
@@ -511,6 +415,7 @@ impl Machine {
         self.step.record(&mut self.head, kind, write)
     }
 
+    /// A passing remark, which a later load leaves out.
     fn notice(&mut self, text: String) {
         self.record(Kind::Notice, journal::json(&Notice::new(NoticeSeverity::Warning, text)));
     }
@@ -545,19 +450,6 @@ impl Machine {
         self.requests += 1;
         self.send(frame.splice(Some(&self.requests.to_string()), Some(&self.agent_id_json)));
         self.requests
-    }
-}
-
-impl Step {
-    fn record(&mut self, head: &mut Head, kind: Kind, write: impl FnOnce(&mut Vec<u8>)) -> u64 {
-        if !matches!(self.actions.last(), Some(Action::Record(_))) {
-            self.actions.push(Action::Record(Page::after(*head)));
-        }
-        if let Some(Action::Record(page)) = self.actions.last_mut() {
-            page.push_with(kind, write);
-            *head = page.head;
-        }
-        head.seq
     }
 }
 

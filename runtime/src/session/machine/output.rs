@@ -1,10 +1,12 @@
 //! What the agent prints: its notifications, requests and responses, and its noise.
 
 use serde::de::IgnoredAny;
+use serde_json::{Value, json};
 
 use super::{Machine, Phase, Response};
 use crate::acp::{self, Frame, Method, Update, write};
 use crate::journal::Kind;
+use crate::session::settings;
 use crate::{Reason, agent};
 
 /// How much of a line that is not JSON-RPC reaches the log.
@@ -49,19 +51,44 @@ impl Machine {
             _ if !self.is_ours(&frame) => {
                 return self.log("dropped a notification that is not for this session");
             }
-            (Method::Update, Update::Conversation) if self.muted => return,
+            (Method::Update, Update::Conversation | Update::ToolCall) if self.muted => return,
+            (Method::Update, Update::ToolCall) => {
+                self.tool_calls.note(self.head.seq + 1, &frame);
+                Kind::Update
+            }
             (Method::Update, Update::Conversation | Update::Other) | (Method::Other, _) => {
                 Kind::Update
             }
             (Method::Update, Update::Notice | Update::Compaction) => Kind::Gated,
             (Method::Update, Update::Mode | Update::ConfigOptions | Update::Info) => {
-                self.step.save |= self.memory.note_update(&frame);
-                Kind::Update
+                return self.on_setting_update(&frame);
             }
             _ => return self.log("dropped a notification that clients are not offered"),
         };
         self.step
             .record(&mut self.head, kind, |out| frame.splice_into(None, Some(&self.id_json), out));
+    }
+
+    /// Follows an update of the mode, the options or the title.
+    fn on_setting_update(&mut self, frame: &Frame<&str>) {
+        let small = Some(frame).filter(|frame| frame.text().len() <= settings::MAX_SIZE);
+        let mut params = small.and_then(|frame| frame.params().ok()).unwrap_or(Value::Null);
+        let Some(Value::Object(update)) = params.get_mut("update") else {
+            return self
+                .log("dropped an update of settings that is unreadable, or larger than 1 MiB");
+        };
+        self.memory.note_update(frame.update(), update.clone());
+        self.step.save = true;
+
+        let line =
+            if self.memory.guard(&self.spec).is_some_and(|guard| settings::hide(update, guard)) {
+                params["sessionId"] = json!(self.id);
+                write::notification(Method::Update, &params)
+            } else {
+                frame.splice(None, Some(&self.id_json))
+            };
+        self.record(Kind::Update, |out| out.extend(line));
+        self.guard_mode();
     }
 
     fn on_agent_request(&mut self, method: Method, frame: &Frame<&str>) {

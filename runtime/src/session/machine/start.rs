@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::timers::Timer;
-use super::{Machine, Phase, Response};
+use super::{Machine, Phase};
 use crate::acp::{Frame, Method, Update};
 use crate::session::settings::{self, Setting, Settings};
 use crate::tail::excerpt;
@@ -65,7 +65,8 @@ impl Machine {
         let lifecycle = &self.spec.lifecycle;
         self.timers.set(Timer::Start, self.now + lifecycle.start_timeout.saturating_sub(spent));
         self.timers.set(Timer::Heartbeat, self.now + lifecycle.heartbeat_timeout);
-        self.timers.set(Timer::Lifetime, born + lifecycle.max_lifetime);
+        self.retires_at = Some(born + lifecycle.max_lifetime);
+        self.timers.set(Timer::Lifetime, self.retires_at);
         self.phase = Phase::Handshake(Box::new(Handshake {
             stage: Stage::Initialize,
             awaited: 0,
@@ -101,7 +102,7 @@ impl Machine {
                 Some(method)
                     if self.memory.prompted && self.memory.failed_loads < MAX_FAILED_LOADS =>
                 {
-                    let mut params = self.memory.setup.params.clone();
+                    let mut params = self.memory.setup.params_for(&self.spec);
                     params.insert("sessionId".into(), json!(self.memory.agent_session));
                     self.enter(Stage::Load, method, params.into());
                 }
@@ -121,6 +122,9 @@ impl Machine {
             (Stage::New, Ok(mut result)) => match result.remove("sessionId") {
                 Some(Value::String(id)) => {
                     handshake.settings = Settings::from_result(result);
+                    if self.memory.agent_session.is_none() {
+                        self.memory.first_mode = handshake.settings.mode();
+                    }
                     // It is said to the next prompt, which may come after a restart.
                     self.memory.context_lost |= std::mem::take(&mut self.memory.prompted);
                     self.memory.agent_session = Some(id);
@@ -148,41 +152,49 @@ impl Machine {
     }
 
     fn start_afresh(&mut self) {
-        self.enter(Stage::New, Method::New, self.memory.setup.params.clone().into());
+        self.enter(Stage::New, Method::New, self.memory.setup.params_for(&self.spec).into());
     }
 
     fn apply_next_setting(&mut self) {
         let Phase::Handshake(handshake) = &mut self.phase else { return };
-        let (wanted, current) = (self.memory.settings.choices(), handshake.settings.choices());
-        let next = wanted
+        let (guard, stored) = (self.memory.guard(&self.spec), &self.memory.settings);
+        let current = handshake.settings.choices();
+        let wanted = stored
+            .choices()
             .into_iter()
+            .filter(|setting| guard.is_none_or(|guard| stored.may_restore(setting, guard)));
+        let correction = guard.and_then(|guard| handshake.settings.correction(guard));
+        let next = wanted
+            .chain(correction)
             .find(|setting| !current.contains(setting) && !handshake.tried.contains(setting));
         let Some(setting) = next else { return self.finish_handshake() };
 
-        let (method, mut params) = setting.request();
-        params["sessionId"] = json!(self.memory.agent_session);
+        let (method, params) = setting.request(&self.memory.agent_session);
         handshake.tried.push(setting);
         self.enter(Stage::Apply, method, params);
     }
 
     fn finish_handshake(&mut self) {
-        let Phase::Handshake(handshake) = std::mem::replace(&mut self.phase, Phase::Ready) else {
+        let Phase::Handshake(handshake) = &mut self.phase else { return };
+        let (settings, early) =
+            (std::mem::take(&mut handshake.settings), std::mem::take(&mut handshake.early));
+        self.memory.settings.update_from(settings);
+        if !self.insist_on_asking() {
             return;
-        };
+        }
+        self.phase = Phase::Ready;
         self.timers.stop(Timer::Start);
         self.agent_id_json = json!(self.memory.agent_session).to_string();
         self.muted = self.memory.prompted;
         self.memory.failed_loads = 0;
-        self.memory.settings.update_from(handshake.settings);
         self.step.save = true;
 
-        if let Some(ticket) = self.creating.take() {
-            let mut result = self.memory.settings.to_result();
-            result["sessionId"] = json!(self.id);
-            self.respond(ticket, Response::Result(result));
+        if let creating @ [_, ..] = &std::mem::take(&mut self.creating)[..] {
+            self.reported = self.state();
+            creating.iter().for_each(|ticket| self.answer_create(*ticket));
             self.report_dropped_servers();
         }
-        for frame in &handshake.early {
+        for frame in &early {
             self.on_notification(frame.borrowed());
         }
     }
@@ -194,13 +206,6 @@ impl Machine {
         {
             self.memory.failed_loads += 1;
             self.step.save = true;
-        }
-    }
-
-    pub(super) fn report_dropped_servers(&mut self) {
-        if let dropped @ [_, ..] = &self.memory.setup.dropped_servers[..] {
-            let names = dropped.join(", ");
-            self.notice(format!("These MCP servers run on your machine, so the remote agent cannot use them: {names}."));
         }
     }
 }

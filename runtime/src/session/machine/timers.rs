@@ -1,6 +1,26 @@
 //! The one table of a session's timers. `idle_ttl` is not here: the pool's cache keeps that clock.
 
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
+
+/// A moment that means the same to the next process: it is stored as a time of day.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(from = "SystemTime", into = "SystemTime")]
+pub(super) struct Deadline(pub(super) Instant);
+
+impl From<SystemTime> for Deadline {
+    fn from(time: SystemTime) -> Self {
+        Self(Instant::now() + time.duration_since(SystemTime::now()).unwrap_or_default())
+    }
+}
+
+impl From<Deadline> for SystemTime {
+    fn from(deadline: Deadline) -> Self {
+        Self::now() + deadline.0.saturating_duration_since(Instant::now())
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Timer {
@@ -35,6 +55,10 @@ pub(super) struct Timers([Option<Instant>; Timer::ALL.len()]);
 impl Timers {
     pub(super) fn set(&mut self, timer: Timer, at: impl Into<Option<Instant>>) {
         self.0[timer as usize] = at.into();
+    }
+
+    pub(super) fn get(&self, timer: Timer) -> Option<Instant> {
+        self.0[timer as usize]
     }
 
     /// Stops `timer`, and returns when it would have fired.

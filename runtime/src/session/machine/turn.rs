@@ -1,82 +1,48 @@
-//! Turns: the queue of prompts, their delivery, cancelling, and the one way in which they end.
+//! A turn: its start, its delivery, its clock, and the one way in which it ends.
 
 use std::time::Duration;
 
-use crate::acp::schema::ErrorCode;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
-use serde_json::value::RawValue;
 
 use super::calls::Delivery;
+use super::queue::{Prompt, Waiting};
 use super::timers::Timer;
-use super::{Machine, Response, Ticket};
-use crate::acp::{Frame, Method, write};
-use crate::journal::{self, Decider, Kind, TurnEnd, TurnOutcome};
+use super::{Machine, Response};
+use crate::acp::schema::ErrorCode;
+use crate::acp::{Method, write};
+use crate::journal::{self, Decider, Kind, Sender, TurnEnd, TurnOutcome};
 use crate::{Error, Reason, agent};
 
-#[derive(Debug)]
-pub(super) struct Prompt {
-    pub(super) ticket: Ticket,
-    pub(super) frame: Frame,
-    pub(super) origin: u64,
-}
+/// A response is stored beside the journal. Of a larger one, only its stop reason is kept.
+const MAX_RESULT: usize = 64 * 1024;
 
 #[derive(Debug)]
 pub(super) struct Turn {
-    ticket: Ticket,
-    delivery: Delivery,
-    cut: Option<Cut>,
+    pub(super) waiting: Waiting,
+    pub(super) delivery: Delivery,
+    pub(super) cut: Option<Cut>,
     /// What is left of `turn_timeout`, while its clock stands still.
-    time_left: Option<Duration>,
+    pub(super) time_left: Option<Duration>,
 }
 
 /// Why the agent was told to stop. It decides the answer, whatever the agent then does.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub(super) enum Cut {
     Cancelled,
     TimedOut,
 }
 
 impl Machine {
-    pub(super) fn enqueue(&mut self, prompt: Prompt) {
-        let limit = self.limits.queued_prompts;
-        if self.turn.is_some() && self.queue.len() >= limit {
-            self.fail(
-                prompt.ticket,
-                Error::at_capacity(format!("this session has {limit} prompts queued already")),
-            );
-        } else {
-            self.queue.push_back(prompt);
+    pub(super) fn begin_turn(&mut self, Prompt { waiting, frame, .. }: Prompt) {
+        if let Err(error) = self.check_journal() {
+            return self.answer_prompt(waiting, Response::Error(error), false);
         }
-    }
-
-    pub(super) fn begin_turn(&mut self, Prompt { ticket, frame, origin }: Prompt) {
-        #[derive(Deserialize)]
-        struct Params<'a> {
-            #[serde(borrow)]
-            prompt: Vec<&'a RawValue>,
-        }
-        let blocks = match self.check_journal().and_then(|()| frame.params()) {
-            Ok(Params { prompt }) if prompt.iter().all(|block| block.get().starts_with('{')) => {
-                prompt
-            }
-            Ok(_) => {
-                return self.fail(
-                    ticket,
-                    Reason::InvalidParams.because("a prompt is a list of content blocks"),
-                );
-            }
-            Err(error) => return self.fail(ticket, error),
-        };
-        // An earlier gateway may have died in a turn.
-        self.record_turn_end(error_outcome(
-            &Reason::AgentExited.because("the gateway stopped during the turn"),
-        ));
-        self.step.save |= self.memory.title_from(&blocks);
-        self.record(Kind::Prompt, journal::json(&journal::Prompt { origin, blocks }));
+        self.step.save |= self.memory.title_from(&frame);
+        self.record(Kind::Prompt, |out| journal::Prompt::write(&waiting.sender, &frame, out));
         self.step.touched = true;
         let time_left = Some(self.spec.lifecycle.turn_timeout);
-        self.turn = Some(Turn { ticket, delivery: Delivery::Held(frame), cut: None, time_left });
+        self.turn = Some(Turn { waiting, delivery: Delivery::Held(frame), cut: None, time_left });
     }
 
     pub(super) fn has_deliverable_prompt(&self) -> bool {
@@ -100,28 +66,11 @@ impl Machine {
 
     /// Whether the agent's response with this id ends the turn.
     pub(super) fn ends_turn(&self, id: u64) -> bool {
-        matches!(self.turn, Some(Turn { delivery: Delivery::Sent(sent), .. }) if sent == id)
+        self.turn.as_ref().is_some_and(|turn| turn.delivery.sent() == Some(id))
     }
 
     pub(super) fn is_cut(&self) -> bool {
         self.turn.as_ref().is_some_and(|turn| turn.cut.is_some())
-    }
-
-    /// Cancels the turn and every prompt behind it.
-    pub(super) fn cancel(&mut self) {
-        self.cut_turn(Cut::Cancelled);
-        for prompt in std::mem::take(&mut self.queue) {
-            self.respond(prompt.ticket, cancelled());
-        }
-    }
-
-    pub(super) fn withdraw_prompt(&mut self, ticket: Ticket) {
-        if self.turn.as_ref().is_some_and(|turn| turn.ticket == ticket) {
-            self.cut_turn(Cut::Cancelled);
-        } else if let Some(at) = self.queue.iter().position(|prompt| prompt.ticket == ticket) {
-            self.queue.remove(at);
-            self.respond(ticket, cancelled());
-        }
     }
 
     pub(super) fn cut_turn(&mut self, cut: Cut) {
@@ -134,7 +83,7 @@ impl Machine {
             Method::Cancel,
             &json!({ "sessionId": self.memory.agent_session }),
         ));
-        self.close_questions(|| Decider::Cancel);
+        self.close_questions(&Decider::Cancel);
         self.timers.set(Timer::CancelGrace, self.now + self.spec.lifecycle.cancel_grace);
     }
 
@@ -155,26 +104,29 @@ impl Machine {
                 }
                 (None, Err(error)) => (Response::Agent(frame), TurnOutcome::Error(error)),
                 (_, Ok(Stop { stop_reason })) if cut.is_none() || stop_reason == CANCELLED => {
-                    (Response::Agent(frame), TurnOutcome::StopReason(stop_reason))
+                    let response = match turn.waiting.sender.turn_id {
+                        Some(_) if frame.text().len() > MAX_RESULT => {
+                            Response::Result(json!({ "stopReason": stop_reason }))
+                        }
+                        _ => Response::Agent(frame),
+                    };
+                    (response, TurnOutcome::StopReason(stop_reason))
                 }
                 _ => (cancelled(), TurnOutcome::StopReason(CANCELLED.into())),
             },
             _ => (cancelled(), TurnOutcome::StopReason(CANCELLED.into())),
         };
-        self.record_turn_end(outcome);
-        self.step.touched = true;
-        self.respond(turn.ticket, response);
+        self.record_turn_end(turn.waiting.sender.clone(), outcome);
+        self.answer_prompt(turn.waiting, response, turn.delivery.sent().is_some());
     }
 
-    fn record_turn_end(&mut self, outcome: TurnOutcome) {
+    pub(super) fn record_turn_end(&mut self, sender: Sender, outcome: TurnOutcome) {
         if let Some(turn) = self.head.open_turn {
-            self.record(Kind::TurnEnd, journal::json(&TurnEnd { turn, outcome }));
-        }
-    }
-
-    pub(super) fn fail_queue(&mut self, error: &Error) {
-        for prompt in std::mem::take(&mut self.queue) {
-            self.fail(prompt.ticket, error.clone());
+            (self.reported, self.step.touched) = (self.state(), true);
+            self.record(
+                Kind::TurnEnd,
+                journal::json(&TurnEnd { turn, sender, state: self.reported, outcome }),
+            );
         }
     }
 
@@ -207,15 +159,11 @@ struct Stop {
     stop_reason: String,
 }
 
-fn cancelled() -> Response {
+pub(super) fn cancelled() -> Response {
     Response::Result(json!({ "stopReason": CANCELLED }))
 }
 
 fn failed(error: Error) -> (Response, TurnOutcome) {
-    let outcome = error_outcome(&error);
+    let outcome = TurnOutcome::Error(write::error_object(&error));
     (Response::Error(error), outcome)
-}
-
-fn error_outcome(error: &Error) -> TurnOutcome {
-    TurnOutcome::Error(write::error_object(error))
 }

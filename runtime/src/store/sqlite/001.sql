@@ -26,6 +26,30 @@ CREATE TABLE journal (
 ) STRICT;
 CREATE UNIQUE INDEX journal_by_session ON journal (session, last_seq);
 
+-- One for each session that is awake. `link_offset` holds until the journal grows past `seq`.
+CREATE TABLE checkpoints (
+    session     BLOB PRIMARY KEY,
+    sandbox     BLOB,
+    seq         INTEGER NOT NULL,
+    link_offset INTEGER NOT NULL,
+    state       BLOB NOT NULL
+) STRICT;
+
+-- Lines for a sandbox, encrypted, until its shim says that it has them.
+CREATE TABLE inputs (
+    session BLOB NOT NULL,
+    number  INTEGER NOT NULL,
+    sealed  BLOB NOT NULL
+) STRICT;
+CREATE UNIQUE INDEX inputs_by_session ON inputs (session, number);
+
+CREATE TABLE turn_results (
+    session  BLOB NOT NULL,
+    turn_id  TEXT NOT NULL,
+    response BLOB NOT NULL
+) STRICT;
+CREATE UNIQUE INDEX turn_results_by_id ON turn_results (session, turn_id);
+
 -- `ends_at` is the position of the piece's end in the session's whole log.
 CREATE TABLE logs (
     session BLOB NOT NULL,

@@ -11,9 +11,9 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use rusqlite::Connection;
 
-use super::{Change, Query, Record, Row, Store, Summary};
+use super::{Change, Query, Record, Recovery, Row, Store, Summary};
 use crate::journal::Head;
-use crate::{Context, Error, Reason, Result, SessionId};
+use crate::{Context, Error, Reason, Result, SandboxId, SessionId};
 
 /// The store's version is the number of these that it has run.
 const MIGRATIONS: &[&str] = &[include_str!("001.sql")];
@@ -47,6 +47,7 @@ impl Sqlite {
 
 fn connect(path: &Path) -> rusqlite::Result<Connection> {
     let connection = Connection::open(path)?;
+    connection.set_prepared_statement_cache_capacity(32);
     connection.busy_timeout(Duration::from_secs(5))?;
     connection.execute_batch(
         "PRAGMA journal_mode = WAL;
@@ -113,6 +114,19 @@ impl Store for Sqlite {
 
     async fn read(&self, id: SessionId, seq: u64, bytes: usize) -> Result<Vec<Row>> {
         on_thread(&self.reader, move |db| queries::read(db, id, seq, bytes)).await
+    }
+
+    async fn awake(&self) -> Result<Vec<(Record, Option<SandboxId>)>> {
+        on_thread(&self.reader, |db| queries::awake(db)).await
+    }
+
+    async fn recovery(&self, id: SessionId) -> Result<Option<Recovery>> {
+        on_thread(&self.reader, move |db| queries::recovery(db, id)).await
+    }
+
+    async fn turn_result(&self, id: SessionId, turn_id: &str) -> Result<Option<Vec<u8>>> {
+        let turn_id = turn_id.to_owned();
+        on_thread(&self.reader, move |db| queries::turn_result(db, id, &turn_id)).await
     }
 
     async fn log(&self, id: SessionId) -> Result<Vec<u8>> {

@@ -4,8 +4,8 @@ use rusqlite::{Connection, OptionalExtension, Result, params};
 
 use crate::id::FolderId;
 use crate::journal::Head;
-use crate::store::{Change, Query, Record, Row, Summary};
-use crate::{Owner, SessionId};
+use crate::store::{Change, Checkpoint, Query, Record, Recovery, Row, Summary};
+use crate::{Owner, SandboxId, SessionId};
 
 /// How many rows one step of an erasure removes, while commits wait.
 const ERASE_STEP: usize = 128;
@@ -51,6 +51,11 @@ fn apply(db: &Connection, change: &Change, max_log: u64) -> Result<()> {
             ],
         )?;
     }
+    apply_checkpoint(db, change)?;
+    for (turn_id, response) in &change.results {
+        db.prepare_cached("INSERT INTO turn_results VALUES (?, ?, ?)")?
+            .execute(params![session, turn_id, response])?;
+    }
     if !change.log.is_empty() {
         let ends_at: u64 = db
             .prepare_cached(
@@ -64,6 +69,67 @@ fn apply(db: &Connection, change: &Change, max_log: u64) -> Result<()> {
     Ok(())
 }
 
+fn apply_checkpoint(db: &Connection, change: &Change) -> Result<()> {
+    let session = change.session.0;
+    let mut inputs_taken = change.inputs_taken;
+    if let Some(Checkpoint { state, sandbox, seq }) = &change.checkpoint {
+        match state {
+            Some(state) => db
+                .prepare_cached(
+                    "INSERT INTO checkpoints VALUES (?1, ?2, ?3, ?4, ?5)
+                     ON CONFLICT (session) DO UPDATE SET sandbox = ?2, seq = ?3, link_offset = ?4, state = ?5",
+                )?
+                .execute(params![session, sandbox.map(|id| id.0), seq, change.link_offset, state])?,
+            None => db.prepare_cached("DELETE FROM checkpoints WHERE session = ?")?.execute([session])?,
+        };
+        if sandbox.is_none() {
+            inputs_taken = Some(i64::MAX as u64);
+        }
+    }
+    if let Some(number) = inputs_taken {
+        db.prepare_cached("DELETE FROM inputs WHERE session = ? AND number <= ?")?
+            .execute(params![session, number])?;
+    }
+    for (number, sealed) in &change.inputs {
+        db.prepare_cached("INSERT INTO inputs VALUES (?, ?, ?)")?
+            .execute(params![session, number, sealed])?;
+    }
+    Ok(())
+}
+
+pub(super) fn awake(db: &Connection) -> Result<Vec<(Record, Option<SandboxId>)>> {
+    db.prepare("SELECT sessions.*, sandbox FROM checkpoints JOIN sessions ON id = session")?
+        .query_map([], |row| {
+            Ok((record(row)?, row.get::<_, Option<_>>("sandbox")?.map(SandboxId)))
+        })?
+        .collect()
+}
+
+pub(super) fn recovery(db: &Connection, id: SessionId) -> Result<Option<Recovery>> {
+    let inputs = db
+        .prepare_cached("SELECT number, sealed FROM inputs WHERE session = ? ORDER BY number")?
+        .query_map([id.0], |row| row.try_into())?
+        .collect::<Result<_>>()?;
+    db.prepare_cached(
+        "SELECT state, coalesce(
+             (SELECT link_offset FROM journal WHERE session = ?1 AND last_seq > seq ORDER BY last_seq DESC LIMIT 1),
+             link_offset)
+         FROM checkpoints WHERE session = ?1",
+    )?
+    .query_one([id.0], |row| Ok(Recovery { state: row.get(0)?, link_offset: row.get(1)?, inputs }))
+    .optional()
+}
+
+pub(super) fn turn_result(
+    db: &Connection,
+    id: SessionId,
+    turn_id: &str,
+) -> Result<Option<Vec<u8>>> {
+    db.prepare_cached("SELECT response FROM turn_results WHERE session = ? AND turn_id = ?")?
+        .query_one(params![id.0, turn_id], |row| row.get(0))
+        .optional()
+}
+
 pub(super) fn session(db: &Connection, id: SessionId) -> Result<Option<(Record, Head)>> {
     db.prepare_cached(
         "SELECT sessions.*, coalesce(last_seq, 0) AS last_seq, coalesce(total_bytes, 0) AS total_bytes, open_turn
@@ -71,16 +137,7 @@ pub(super) fn session(db: &Connection, id: SessionId) -> Result<Option<(Record, 
            ON session = id AND last_seq = (SELECT max(last_seq) FROM journal WHERE session = ?1)
          WHERE id = ?1",
     )?
-    .query_one([id.0], |row| {
-        let record = Record {
-            owner: Owner { issuer: row.get("issuer")?, tenant: row.get("tenant")?, subject: row.get("subject")? },
-            agent: row.get("agent")?,
-            folder: FolderId(row.get("folder")?),
-            summary: summary(row)?,
-            sealed: row.get("sealed")?,
-        };
-        Ok((record, head(row)?))
-    })
+    .query_one([id.0], |row| Ok((record(row)?, head(row)?)))
     .optional()
 }
 
@@ -131,7 +188,9 @@ pub(super) fn log(db: &Connection, id: SessionId) -> Result<Vec<u8>> {
 pub(super) fn begin_erasure(db: &mut Connection, id: SessionId) -> Result<()> {
     let transaction = db.transaction()?;
     transaction.execute("DELETE FROM sessions WHERE id = ?", [id.0])?;
-    transaction.execute("DELETE FROM logs WHERE session = ?", [id.0])?;
+    for table in ["logs", "checkpoints", "inputs", "turn_results"] {
+        transaction.execute(&format!("DELETE FROM {table} WHERE session = ?"), [id.0])?;
+    }
     transaction.execute("INSERT OR IGNORE INTO erasures VALUES (?)", [id.0])?;
     transaction.commit()
 }
@@ -146,6 +205,20 @@ pub(super) fn erase_some(db: &mut Connection) -> Result<bool> {
         db.execute("DELETE FROM erasures", [])?;
     }
     Ok(removed == ERASE_STEP)
+}
+
+fn record(row: &rusqlite::Row) -> Result<Record> {
+    Ok(Record {
+        owner: Owner {
+            issuer: row.get("issuer")?,
+            tenant: row.get("tenant")?,
+            subject: row.get("subject")?,
+        },
+        agent: row.get("agent")?,
+        folder: FolderId(row.get("folder")?),
+        summary: summary(row)?,
+        sealed: row.get("sealed")?,
+    })
 }
 
 fn summary(row: &rusqlite::Row) -> Result<Summary> {

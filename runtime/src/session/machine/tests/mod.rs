@@ -5,8 +5,11 @@ mod rules;
 
 use std::collections::HashMap;
 
+use serde_json::Value;
+
 use super::*;
-use crate::acp::capabilities;
+use crate::journal::{Page, Sender};
+use crate::session::Setup;
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -18,7 +21,10 @@ struct Rig {
     /// The requests that have been made, with their responses once they have come.
     responses: HashMap<Ticket, Option<Result<Value, Reason>>>,
     journal: Vec<(Kind, Value)>,
+    pages: Vec<Page>,
     head: Head,
+    /// The responses that the store has, by `turnId`.
+    results: HashMap<Arc<str>, Vec<u8>>,
     /// Between `Acquire` and `Stop`.
     has_sandbox: bool,
     /// What the current agent has been sent.
@@ -31,17 +37,12 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let setup = Setup {
-            initialize: capabilities::before_any_client(),
-            params: Default::default(),
-            dropped_servers: Vec::new(),
-        };
         let (now, spec) = (Instant::now(), AgentSpec::new("agent", "image", ["agent"]));
         let machine = Machine::new(
             SessionId::random(),
             spec.into(),
             Arc::default(),
-            Memory::new(setup),
+            Memory::new(Setup::default()),
             Head::default(),
             now,
         );
@@ -51,6 +52,8 @@ impl Rig {
             tickets: 0,
             responses: HashMap::new(),
             journal: Vec::new(),
+            pages: Vec::new(),
+            results: HashMap::new(),
             head: Head::default(),
             has_sandbox: false,
             sent: Vec::new(),
@@ -70,7 +73,11 @@ impl Rig {
 
     fn handle(&mut self, event: Event) {
         self.machine.handle(event, self.now);
-        for action in self.machine.take_step().actions {
+        let step = self.machine.take_step();
+        for (turn_id, response) in step.results {
+            assert_eq!(self.results.insert(turn_id, response), None, "a turn has one result");
+        }
+        for action in step.actions {
             self.perform(action);
         }
         let state = self.machine.state();
@@ -85,7 +92,8 @@ impl Rig {
 
     fn perform(&mut self, action: Action) {
         match action {
-            Action::Record(page) => self.store(&page),
+            Action::Record(page) => self.store(page),
+            Action::Open { ticket, result, .. } => self.settle(ticket, Ok(result)),
             Action::Respond(ticket, response) => self.settle(
                 ticket,
                 match response {
@@ -103,10 +111,9 @@ impl Rig {
                 if message["method"] == "session/prompt" {
                     let text = &message["params"]["prompt"][0]["text"];
                     assert!(!self.prompts_sent.contains(text), "a prompt runs once");
-                    let stored = self
-                        .head
-                        .open_turn
-                        .map(|turn| &self.journal[turn as usize - 1].1["blocks"][0]["text"]);
+                    let stored = self.head.open_turn.map(|turn| {
+                        &self.journal[turn as usize - 1].1["request"]["params"]["prompt"][0]["text"]
+                    });
                     assert_eq!(stored, Some(text), "a prompt is stored before it is sent");
                     self.prompts_sent.push(text.clone());
                 }
@@ -125,11 +132,10 @@ impl Rig {
             }
             Action::Idle { spell, reserved_until } => self.idle = Some((spell, reserved_until)),
             Action::Busy => self.idle = None,
-            Action::Ask(_) => {}
         }
     }
 
-    fn store(&mut self, page: &Page) {
+    fn store(&mut self, page: Page) {
         let mut open_turn = self.head.open_turn;
         for entry in page.entries() {
             assert_eq!(entry.seq, self.journal.len() as u64 + 1, "the journal has no gap");
@@ -144,6 +150,7 @@ impl Rig {
             self.journal.push((entry.kind, json));
         }
         self.head = page.head;
+        self.pages.push(page);
     }
 
     fn settle(&mut self, ticket: Ticket, outcome: Result<Value, Reason>) {
@@ -165,11 +172,51 @@ impl Rig {
     }
 
     fn prompt(&mut self) -> Ticket {
-        let params = json!({ "sessionId": "", "prompt": [{ "type": "text", "text": self.tickets.to_string() }] });
-        self.request(Request::Prompt {
-            frame: frame(json!({ "id": 0, "method": "session/prompt", "params": params })),
-            origin: 0,
+        self.prompt_as(self.tickets).expect("the id is new")
+    }
+
+    /// Sends the prompt of that number, unless the store has its result.
+    fn prompt_as(&mut self, number: u64) -> Option<Ticket> {
+        let turn_id: Arc<str> = number.to_string().into();
+        let params = json!({ "sessionId": "", "prompt": [{ "type": "text", "text": turn_id }] });
+        let frame = frame(json!({ "id": 0, "method": "session/prompt", "params": params }));
+        let is_new = !self.results.contains_key(&turn_id);
+        is_new.then(|| {
+            self.request(Request::Prompt {
+                frame,
+                sender: Sender { origin: 0, turn_id: Some(turn_id) },
+            })
         })
+    }
+
+    fn load(&mut self, may_wake: bool) {
+        self.request(Request::Attach { setup: Box::default(), replay: Replay::All, may_wake });
+    }
+
+    /// Replaces the machine with one that has only what was stored. Its clients' requests are lost.
+    fn restart(&mut self, is_sandbox_alive: bool) {
+        let (old, saved) = (&self.machine, self.machine.checkpoint());
+        let mut new = Machine::new(
+            old.id,
+            old.spec.clone(),
+            old.limits.clone(),
+            old.memory.clone(),
+            self.head,
+            self.now,
+        );
+        new.restore(&saved);
+        let is_needed =
+            |page: &&Page| saved.next_needed(page.first).is_some_and(|seq| seq <= page.head.seq);
+        self.pages.iter().filter(is_needed).for_each(|page| new.recall(&saved, page));
+        assert_eq!(new.checkpoint(), saved, "a checkpoint restores whole");
+
+        (self.has_sandbox, self.idle, self.machine) = (new.is_ready(), None, new);
+        self.responses.retain(|_, response| response.is_some());
+        self.handle(match (self.has_sandbox, is_sandbox_alive) {
+            (true, true) => Event::Adopted,
+            (true, false) => Event::NotAdopted(Reason::AgentExited.because("it has stopped")),
+            (false, _) => Event::Tick,
+        });
     }
 
     fn agent_says(&mut self, message: Value) {

@@ -29,8 +29,12 @@ fn every_request_is_answered_once_no_turn_is_evicted_and_nothing_leaks() {
             (rig.has_sandbox, rig.machine.deadline(), rig.head.open_turn),
             (false, None, None)
         );
-        let count = |wanted| rig.journal.iter().filter(|(kind, _)| *kind == wanted).count();
-        assert_eq!(count(Kind::Question), count(Kind::Decision), "every question is closed");
+        let asked = rig.journal.iter().filter(|(kind, _)| *kind == Kind::Question).count();
+        let closed = rig
+            .journal
+            .iter()
+            .filter(|(kind, json)| *kind == Kind::Decision && json["question"].is_u64());
+        assert_eq!(asked, closed.count(), "every question is closed");
         outcomes.extend(rig.responses.values().flatten().map(|outcome| match outcome {
             Ok(result) => result["stopReason"].to_string(),
             Err(reason) => format!("{reason:?}"),
@@ -59,16 +63,23 @@ fn act(rig: &mut Rig, rng: &mut StdRng) {
     match rng.random_range(0..200) {
         0..100 if is_acquiring => rig.acquired(),
         0..70 => agent_responds(rig, rng),
-        70..80 => rig.agent_streams(),
+        70..75 => rig.agent_streams(),
+        75..80 => {
+            let status = ["pending", "completed"].choose(rng);
+            let update = json!({ "sessionUpdate": "tool_call_update", "toolCallId": (["call", "other"].choose(rng)), "kind": "read", "status": status });
+            rig.agent_says(json!({ "method": "session/update", "params": { "sessionId": "own", "update": update } }));
+        }
         80..95 => rig.agent_asks(rng.random_range(0..4)),
         95..100 => rig.agent_says(json!({ "method": "$/cancel_request", "params": { "requestId": rng.random_range(0..4) } })),
-        100..125 => _ = rig.prompt(),
+        100..115 => _ = rig.prompt(),
+        115..120 => _ = rig.prompt_as(rig.tickets.saturating_sub(rng.random_range(1..6))),
+        120..125 if rig.machine.exists() => rig.restart(rng.random_bool(0.8)),
         125 => (0..10).for_each(|_| _ = rig.prompt()),
         126..132 => _ = rig.request(Request::Call(frame(json!({ "id": 0, "method": "_call", "params": { "sessionId": "" } })))),
-        132..137 => _ = rig.request(Request::Attach { setup: rig.machine.memory.setup.clone().into(), may_wake: rng.random() }),
+        132..137 => rig.load(rng.random()),
         137..147 => rig.handle(Event::Cancel),
         147..152 => rig.handle(Event::Withdraw(Ticket(rig.tickets.saturating_sub(rng.random_range(0..3))))),
-        152..162 => rig.person_picks(rig.head.seq.saturating_sub(rng.random_range(0..3)), ["yes", "no", "other"].choose(rng).unwrap()),
+        152..162 => rig.person_picks(rig.head.seq.saturating_sub(rng.random_range(0..4)), ["yes", "no", "other"].choose(rng).unwrap()),
         162..166 => _ = rig.request(Request::Close),
         166 if rng.random() => _ = rig.request(Request::Delete),
         166..170 => rig.handle(Event::Gone(Reason::AgentExited.because("it crashed"))),
@@ -86,7 +97,7 @@ fn act(rig: &mut Rig, rng: &mut StdRng) {
 /// Answers a recent request, well or badly, whether or not it has been answered before.
 fn agent_responds(rig: &mut Rig, rng: &mut StdRng) {
     let id = rig.machine.requests.saturating_sub(*[0, 0, 0, 0, 1, 2].choose(rng).unwrap());
-    let mode = ["code", "plan"].choose(rng);
+    let mode = ["default", "plan", "plan", "yolo"].choose(rng);
     rig.agent_says(match rng.random_range(0..20) {
         0 => json!({ "id": id, "error": { "code": ([-32000, -32603, -32603].choose(rng)), "message": "no" } }),
         1 => json!({ "id": id, "result": null }),

@@ -46,10 +46,7 @@ fn activity_restarts_the_idle_clock_but_does_not_renew_the_reservation() {
     for activity in activities {
         let (spell, reserved_until) = rig.idle.unwrap();
         rig.pass(MINUTE);
-        rig.request(Request::Attach {
-            setup: rig.machine.memory.setup.clone().into(),
-            may_wake: true,
-        });
+        rig.load(true);
         assert_eq!(
             rig.idle,
             Some((spell, reserved_until)),
@@ -91,7 +88,7 @@ fn time_spent_waiting_for_a_person_is_not_the_turns() {
     rig.agent_asks(1);
     rig.pass(9 * MINUTE);
     assert_eq!(rig.machine.state(), State::Waiting);
-    rig.person_picks(rig.head.seq, "yes");
+    rig.person_picks(rig.head.seq - 1, "yes");
     assert_answered_after(&mut rig, MINUTE + 2 * SECOND, turn, Err(Reason::TurnTimeout));
 }
 
@@ -118,7 +115,7 @@ fn an_option_that_was_not_offered_is_a_rejection() {
     let mut rig = Rig::ready();
     rig.prompt();
     rig.agent_asks(1);
-    rig.person_picks(rig.head.seq, "bypassPermissions");
+    rig.person_picks(rig.head.seq - 1, "bypassPermissions");
     assert_eq!(rig.sent.last().unwrap()["result"]["outcome"]["optionId"], "no");
 }
 
@@ -159,7 +156,35 @@ fn a_queued_prompt_moves_to_a_new_sandbox_when_the_old_one_retires() {
 }
 
 #[test]
-fn a_turn_that_an_earlier_gateway_left_open_is_ended_before_the_next() {
+fn a_restart_resets_neither_the_turns_clock_nor_a_questions() {
+    let mut rig = Rig::ready();
+    rig.prompt_as(100);
+    rig.pass(119 * MINUTE);
+    rig.restart(true);
+    rig.agent_asks(1);
+    rig.pass(9 * MINUTE);
+    rig.restart(true);
+    let again = rig.prompt_as(100).unwrap();
+    assert_answered_after(&mut rig, 2 * MINUTE + 2 * SECOND, again, Err(Reason::TurnTimeout));
+    assert_eq!(rig.prompts_sent, ["100"]);
+}
+
+#[test]
+fn a_prompt_that_no_agent_had_yet_goes_to_the_next_gateways_and_one_that_was_sent_does_not() {
+    let mut rig = Rig::ready();
+    rig.request(Request::Close);
+    rig.prompt_as(100);
+    rig.prompt_as(101);
+    rig.restart(true);
+    rig.start_agent();
+    rig.restart(false);
+    rig.start_agent();
+    assert_eq!(rig.prompts_sent, ["100", "101"]);
+    assert_eq!(rig.prompt_as(100), None);
+}
+
+#[test]
+fn a_turn_that_no_readable_checkpoint_tells_of_is_ended() {
     let mut rig = Rig::ready();
     rig.prompt();
     let old = &rig.machine;
@@ -172,9 +197,7 @@ fn a_turn_that_an_earlier_gateway_left_open_is_ended_before_the_next() {
         rig.now,
     );
     rig.has_sandbox = false;
-    rig.prompt();
-    assert_eq!(
-        rig.journal.iter().map(|(kind, _)| *kind).collect::<Vec<_>>(),
-        [Kind::Prompt, Kind::TurnEnd, Kind::Prompt]
-    );
+    assert!(rig.machine.has_lost_turn());
+    rig.handle(Event::NotAdopted(Reason::AgentIncompatible.because("it is too new")));
+    assert_eq!(rig.journal.last().unwrap().1["error"]["data"]["reason"], "agent_incompatible");
 }

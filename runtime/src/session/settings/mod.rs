@@ -1,12 +1,17 @@
 //! A session's mode, model and options: followed while it runs, shown on a load, and set again on a
 //! wake, since some agents forget them.
 
+mod guard;
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+pub(super) use guard::hide;
+
 use crate::acp::{Frame, Kind, Method, schema};
+use crate::permission::Guard;
 
 /// Settings are held in memory, and stored again with each change of the session's record.
 pub(super) const MAX_SIZE: usize = 1024 * 1024;
@@ -38,8 +43,16 @@ impl Settings {
         Self(result)
     }
 
-    pub(super) fn to_result(&self) -> Value {
-        self.0.clone().into()
+    pub(super) fn to_result(&self, guard: Option<Guard>) -> Value {
+        let mut result = self.0.clone();
+        if let Some(guard) = guard {
+            hide(&mut result, guard);
+        }
+        result.into()
+    }
+
+    fn options(&self) -> impl Iterator<Item = &Value> {
+        self.0.get("configOptions").and_then(Value::as_array).into_iter().flatten()
     }
 
     /// Takes over what a newly started agent reports, and keeps what it does not mention.
@@ -50,8 +63,7 @@ impl Settings {
     /// The current choices. A model comes first, because changing it can change the other options.
     pub(super) fn choices(&self) -> Vec<Setting> {
         let current = |group: &str, field: &str| self.0.get(group)?.get(field).cloned();
-        let mut options: Vec<_> =
-            self.0.get("configOptions").and_then(Value::as_array).into_iter().flatten().collect();
+        let mut options: Vec<_> = self.options().collect();
         options.sort_by_key(|option| option["category"] != "model");
         let options = options.into_iter().take(MAX_OPTIONS).map(|option| Setting::Option {
             id: option["id"].clone(),
@@ -124,9 +136,9 @@ impl Setting {
         }))
     }
 
-    /// The request that chooses it, without the `sessionId`.
-    pub(super) fn request(&self) -> (Method, Value) {
-        match self {
+    /// The request that chooses it, for the agent's own `session`.
+    pub(super) fn request(&self, session: &Option<String>) -> (Method, Value) {
+        let (method, mut params) = match self {
             Self::Model(id) => (Method::SetModel, json!({ "modelId": id })),
             Self::Mode(id) => (Method::SetMode, json!({ "modeId": id })),
             Self::Option { id, value: Value::Bool(value) } => (
@@ -136,7 +148,9 @@ impl Setting {
             Self::Option { id, value } => {
                 (Method::SetConfigOption, json!({ "configId": id, "value": value }))
             }
-        }
+        };
+        params["sessionId"] = json!(session);
+        (method, params)
     }
 }
 
@@ -145,7 +159,7 @@ impl fmt::Display for Setting {
         match self {
             Self::Model(id) => write!(f, "model {id}"),
             Self::Mode(id) => write!(f, "mode {id}"),
-            Self::Option { id, .. } => write!(f, "option {id}"),
+            Self::Option { id, value } => write!(f, "option {id} = {value}"),
         }
     }
 }

@@ -1,0 +1,133 @@
+//! ACP over Streamable HTTP: messages come in POSTs, and go out on SSE streams.
+
+mod connections;
+mod events;
+mod sent;
+
+use acpgate_runtime::{Context, Error, Frame, Invalid, Reason, SessionId, Share, error_response};
+use http::{HeaderName, StatusCode, header};
+use pingora::protocols::http::ServerSession;
+use tokio::time::timeout;
+
+pub(super) use connections::Connections;
+pub(super) use events::Events;
+
+use super::respond::{Refusal, Response};
+use super::{Edge, MESSAGE_TIMEOUT, Outcome};
+use crate::auth::Principal;
+
+pub(super) const CONNECTION_ID: HeaderName = HeaderName::from_static("acp-connection-id");
+const SESSION_ID: HeaderName = HeaderName::from_static("acp-session-id");
+const LAST_EVENT_ID: HeaderName = HeaderName::from_static("last-event-id");
+const JSON: &str = "application/json";
+const EVENT_STREAM: &str = "text/event-stream";
+
+pub(super) async fn post(
+    edge: &Edge,
+    http: &mut ServerSession,
+    principal: Principal,
+    agent: &str,
+) -> Result<Response, Refusal> {
+    let content_type = http
+        .get_header_bytes(header::CONTENT_TYPE)
+        .split(|&byte| byte == b';')
+        .next()
+        .unwrap_or_default();
+    if !content_type.trim_ascii().eq_ignore_ascii_case(JSON.as_bytes()) {
+        let error = Reason::InvalidRequest.because("the Content-Type must be application/json");
+        return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, error));
+    }
+    let named = edge.connections.find(http, &principal, agent);
+    if let (Err(error), Some(_)) = (&named, http.get_header(CONNECTION_ID)) {
+        return Err(error.clone().into());
+    }
+    let body = timeout(MESSAGE_TIMEOUT, read_body(edge, http, &principal)).await;
+    let (body, _share) =
+        body.or_fail(Reason::InvalidRequest, "the body took too long").flatten()?;
+
+    let rpc = |status, line| Response::empty(status).body(JSON, line);
+    let refuse = |Invalid { id, error }| rpc(StatusCode::BAD_REQUEST, error_response(&id, &error));
+    Ok(match (Frame::parse(&body), named) {
+        (Err(invalid), _) => refuse(invalid),
+        // Whatever else goes wrong is said on a stream: some clients give up on any other status.
+        (Ok(frame), Ok(named)) => {
+            named.connection.receive(Ok(frame)).await;
+            Response::empty(StatusCode::ACCEPTED)
+        }
+        (Ok(frame), Err(_)) if frame.is_initialize() => {
+            let connection = edge.runtime.connect(principal.owner().clone(), agent)?;
+            connection.initialize(&frame).await.map_or_else(refuse, |answer| {
+                rpc(StatusCode::OK, answer)
+                    .header(CONNECTION_ID, edge.connections.insert(connection))
+            })
+        }
+        (Ok(_), Err(error)) => return Err(error.into()),
+    })
+}
+
+async fn read_body(
+    edge: &Edge,
+    http: &mut ServerSession,
+    principal: &Principal,
+) -> Result<(Vec<u8>, Share), Error> {
+    let (limits, budget) = (edge.runtime.limits(), edge.runtime.budget(principal.owner()));
+    let check = |size: usize| {
+        if size > limits.max_read() { Err(limits.message_too_large()) } else { Ok(()) }
+    };
+    let declared = str::from_utf8(http.get_header_bytes(header::CONTENT_LENGTH))
+        .ok()
+        .and_then(|length| length.parse().ok());
+    check(declared.unwrap_or(0))?;
+
+    let cut = "the body was cut short";
+    if http.get_header_bytes(header::EXPECT).eq_ignore_ascii_case(b"100-continue") {
+        http.write_continue_response().await.or_fail(Reason::InvalidRequest, cut)?;
+    }
+    let (mut body, mut share) = (Vec::new(), Share::default());
+    while let Some(chunk) = http.read_request_body().await.or_fail(Reason::InvalidRequest, cut)? {
+        check(body.len() + chunk.len())?;
+        budget.grow(&mut share, body.len() + chunk.len())?;
+        body.extend_from_slice(&chunk);
+    }
+    Ok((body, share))
+}
+
+pub(super) fn delete(
+    edge: &Edge,
+    http: &ServerSession,
+    principal: &Principal,
+    agent: &str,
+) -> Result<Response, Refusal> {
+    edge.connections.remove(&*edge.connections.find(http, principal, agent)?);
+    Ok(Response::empty(StatusCode::ACCEPTED))
+}
+
+pub(super) async fn get(
+    edge: &Edge,
+    http: &mut ServerSession,
+    principal: Principal,
+    agent: &str,
+) -> Result<Outcome, Refusal> {
+    let named = edge.connections.find(http, &principal, agent)?;
+    let accepts = |value: &http::HeaderValue| {
+        value.to_str().is_ok_and(|value| value.to_ascii_lowercase().contains(EVENT_STREAM))
+    };
+    if !http.req_header().headers.get_all(header::ACCEPT).iter().any(accepts) {
+        return Err(Refusal::new(
+            StatusCode::NOT_ACCEPTABLE,
+            Reason::InvalidRequest.because("Accept must include text/event-stream"),
+        ));
+    }
+    // Clients open a session's stream before they load it, so any id gets one. It carries only what
+    // is due to this connection, and an unknown session is refused in the response to the load.
+    let session = http.get_header(SESSION_ID).map(|id| {
+        id.to_str().ok().and_then(|id| id.parse().ok()).unwrap_or_else(SessionId::random)
+    });
+
+    let last = http.get_header(LAST_EVENT_ID).filter(|id| !id.is_empty()).map(|id| {
+        let id = id.to_str().ok().and_then(|id| id.parse().ok());
+        id.ok_or_else(|| Reason::InvalidRequest.because("Last-Event-ID is not the id of an event"))
+    });
+    let (last, stream) = (last.transpose()?, named.open(session, edge.runtime.limits().requests)?);
+    Ok(Outcome::Events(Events::resume(stream, last, principal.expires()).await?.into()))
+}

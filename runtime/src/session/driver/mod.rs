@@ -1,0 +1,191 @@
+//! The task of one live session. It feeds events to the machine, stores each step, and only then
+//! acts on it, so whatever a client or the agent has seen is stored.
+
+mod feed;
+mod load;
+mod perform;
+mod persist;
+
+use std::collections::HashMap;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use futures_util::future::BoxFuture;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep};
+
+use feed::Wake;
+pub(super) use load::Beginning;
+
+use super::machine::{Action, Checkpoint, Event, Machine, Request, Response, Ticket};
+use super::{Command, LINGER, Sessions};
+use crate::agent::Agent;
+use crate::connection::{Outbox, Reply};
+use crate::journal::State;
+use crate::sandbox::{Folder, Signal};
+use crate::settings::AgentSpec;
+use crate::store::Summary;
+use crate::{Error, Owner, Reason, Result, SessionId};
+
+type Inbox = mpsc::Receiver<Box<Command>>;
+
+pub(super) struct Driver {
+    all: Arc<Sessions>,
+    owner: Owner,
+    spec: Arc<AgentSpec>,
+    summary: Summary,
+    /// Set once the session is in the store.
+    folder: Option<Folder>,
+    machine: Machine,
+    /// The one that is in the store, unless that cannot be read.
+    checkpoint: Option<Checkpoint>,
+    /// The store has failed, and the machine's step says what followed from that.
+    is_behind: bool,
+    acquiring: Option<(Instant, BoxFuture<'static, Result<Agent>>)>,
+    agent: Option<Box<Running>>,
+    clients: Vec<Arc<Outbox>>,
+    replies: HashMap<Ticket, Reply>,
+    /// Log text that is not stored yet.
+    log: Vec<u8>,
+}
+
+struct Running {
+    agent: Agent,
+    signals: mpsc::Receiver<Signal>,
+}
+
+impl Driver {
+    pub(super) async fn run(
+        all: Arc<Sessions>,
+        id: SessionId,
+        owner: Owner,
+        spec: Arc<AgentSpec>,
+        beginning: Beginning,
+        mut inbox: Inbox,
+    ) {
+        let (last_word, is_unreadable) =
+            match Box::pin(Self::begin(all.clone(), id, owner, spec, beginning)).await {
+                Ok(mut driver) => match driver.serve(&mut inbox).await {
+                    Some(error) => (error, false),
+                    None => return,
+                },
+                Err(error) => (error, true),
+            };
+        all.live.remove(&id);
+        inbox.close();
+        while let Some(command) = inbox.recv().await {
+            let Command::Request(reply, request) = *command else { continue };
+            reply.outbox().forget(id);
+            let outcome = match request {
+                // A session that cannot be opened can still be got rid of.
+                Request::Delete if is_unreadable => Box::pin(all.erase(id)).await,
+                _ => Err(last_word.clone()),
+            };
+            reply.send(outcome.map_or_else(Response::Error, |()| Response::empty()));
+        }
+    }
+
+    /// Returns what to tell those who still ask, or nothing if the task has retired with nobody left.
+    async fn serve(&mut self, inbox: &mut Inbox) -> Option<Error> {
+        let mut timer = pin!(sleep(LINGER));
+        let stop = self.all.stop.clone();
+        let mut stopped = pin!(stop.cancelled());
+        let mut is_last = false;
+        loop {
+            match self.take_step().await {
+                Ok(()) if is_last => return Some(self.end(Error::shutting_down())),
+                Ok(()) if self.machine.is_gone() => {
+                    return Some(self.end(Error::session_not_found()));
+                }
+                Ok(()) => {}
+                Err(error) => return Some(self.end(error)),
+            }
+            // A deadline that moves away, as the heartbeat's does all the time, costs one idle tick.
+            if let Some(deadline) =
+                self.machine.deadline().filter(|deadline| *deadline < timer.deadline())
+            {
+                timer.as_mut().reset(deadline);
+            }
+
+            match self.wait(inbox, timer.as_mut(), stopped.as_mut()).await {
+                Wake::Shutdown if self.all.hands_over.load(Ordering::Relaxed) => {
+                    return Some(self.hand_over());
+                }
+                Wake::Deadline if self.retire(inbox) => return None,
+                wake => {
+                    is_last = matches!(wake, Wake::Shutdown);
+                    if matches!(wake, Wake::Deadline) {
+                        timer.as_mut().reset(Instant::now() + LINGER);
+                    }
+                    self.feed(wake).await;
+                }
+            }
+        }
+    }
+
+    /// Stores what the machine has done since the last step, and acts on it.
+    async fn take_step(&mut self) -> Result<()> {
+        let mut step = self.machine.take_step();
+        if let Some(Error { reason, detail, .. }) = &step.loss {
+            // The message may quote the agent, so the gateway's log does not get it.
+            let (session, tenant) = (self.summary.id, &*self.owner.tenant);
+            tracing::warn!(%session, tenant, ?reason, detail, "a session lost its agent");
+        }
+        // Deleting is how room is made on a full disk.
+        let erases = step.actions.iter().any(|action| matches!(action, Action::Erase(_)));
+        match self.persist(&mut step).await {
+            Err(error) if !erases => Box::pin(self.start_over(error)).await,
+            _ => {
+                self.is_behind = false;
+                self.perform(step.actions).await
+            }
+        }
+    }
+
+    /// The machine is ahead of the store, so it is thrown away, as if the gateway had died. The one
+    /// that takes its place gives up the session's work, and that is stored with its next step.
+    async fn start_over(&mut self, error: Error) -> Result<()> {
+        tracing::error!(session = %self.summary.id, %error, "a session's step could not be stored");
+        self.stop().await;
+        self.fail_all(&error);
+        Box::pin(self.load()).await?;
+        self.machine.handle(Event::Abort(error), Instant::now());
+        self.is_behind = true;
+        Ok(())
+    }
+
+    /// Stops as if the gateway had been killed, so that the next one goes on from the checkpoint.
+    fn hand_over(&mut self) -> Error {
+        if let Some(running) = self.agent.as_ref().filter(|_| self.machine.is_ready()) {
+            running.agent.sandbox.leave();
+        }
+        // Sending the request again could run it twice, so this one is not marked as worth retrying.
+        let message =
+            "the gateway is restarting and the session goes on; connect again and load it";
+        self.end(Reason::ShuttingDown.because(message));
+        Error::shutting_down()
+    }
+
+    fn fail_all(&mut self, error: &Error) {
+        for (_, reply) in self.replies.drain() {
+            reply.send(Response::Error(error.clone()));
+        }
+    }
+
+    fn end(&mut self, error: Error) -> Error {
+        self.fail_all(&error);
+        for client in self.clients.drain(..) {
+            client.forget(self.summary.id);
+        }
+        error
+    }
+
+    /// Leaves the table of live sessions, unless there is work, a handle or a command.
+    fn retire(&self, inbox: &Inbox) -> bool {
+        let is_unused = |_: &_, _: &_| inbox.sender_strong_count() == 1 && inbox.is_empty();
+        self.machine.state() == State::Asleep
+            && !self.is_behind
+            && self.all.live.remove_if(&self.summary.id, is_unused).is_some()
+    }
+}

@@ -1,0 +1,78 @@
+//! Acting on a step that has been stored.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::Driver;
+use crate::Result;
+use crate::agent::Agent;
+use crate::connection::Outbox;
+use crate::session::machine::Action;
+use crate::session::{Response, Sessions};
+
+impl Driver {
+    pub(super) async fn perform(&mut self, actions: Vec<Action>) -> Result<()> {
+        let id = self.summary.id;
+        for action in actions {
+            match action {
+                Action::Record(page) => {
+                    let page = Arc::new(page);
+                    self.clients.retain(|client| client.push_page(id, &page));
+                }
+                Action::Respond(ticket, response) => {
+                    if let Some(reply) = self.replies.remove(&ticket) {
+                        reply.send(response);
+                    }
+                }
+                Action::Open { ticket, before, result, after } => {
+                    let Some(reply) = self.replies.remove(&ticket) else { continue };
+                    let outbox = reply.outbox().clone();
+                    outbox.push_spans(id, before);
+                    reply.send(Response::Result(result));
+                    outbox.push_spans(id, after);
+                    self.attach(&outbox);
+                }
+                Action::Acquire => {
+                    let (spec, tenant) = (self.spec.clone(), self.owner.tenant.clone());
+                    let acquiring =
+                        self.all.pool.clone().acquire(spec, tenant, self.folder.clone());
+                    self.acquiring = Some((Instant::now(), Box::pin(acquiring)));
+                }
+                Action::Stop => Box::pin(self.stop()).await,
+                Action::Erase(tickets) => {
+                    Box::pin(self.all.erase(id)).await?;
+                    for reply in tickets.iter().filter_map(|ticket| self.replies.remove(ticket)) {
+                        reply.send(Response::empty());
+                    }
+                }
+                Action::Send(line) => self.with_agent(|_, agent| agent.link.send_input(&line)),
+                Action::Busy => self.with_agent(|all, agent| all.pool.busy(agent)),
+                Action::Idle { spell, reserved_until } => {
+                    let ttl = self.spec.lifecycle.idle_ttl;
+                    self.with_agent(|all, agent| all.pool.idle(agent, spell, reserved_until, ttl));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn attach(&mut self, outbox: &Arc<Outbox>) {
+        self.clients.retain(|client| !client.is_closed() && !Arc::ptr_eq(client, outbox));
+        self.clients.push(outbox.clone());
+    }
+
+    pub(super) fn with_agent(&mut self, act: impl FnOnce(&Sessions, &mut Agent)) {
+        if let Some(running) = &mut self.agent {
+            act(&self.all, &mut running.agent);
+        }
+    }
+
+    pub(super) async fn stop(&mut self) {
+        self.acquiring = None;
+        if let Some(running) = self.agent.take() {
+            tracing::info!(session = %self.summary.id, "a session's agent is stopped");
+            self.all.pool.release(running.agent).await;
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! What a machine holds that a later gateway needs, to go on where this one stopped. Whatever may
+//! be large is left in the journal, and named by its number.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::calls::Delivery;
+use super::questions::Question;
+use super::queue::{Prompt, Waiting};
+use super::timers::{Deadline, Timer};
+use super::turn::{Cut, Turn};
+use super::{Machine, Phase};
+use crate::acp::schema::{Notice, NoticeSeverity};
+use crate::acp::{Frame, Update, write};
+use crate::journal::{self, Kind, Page, Sender, TurnOutcome};
+use crate::{Error, Reason};
+
+/// The default is that of a session that is asleep.
+#[derive(Debug, Default, PartialEq, Deserialize, Serialize)]
+pub(crate) struct Checkpoint {
+    /// Set if the agent has its session. One that is still starting is not worth adopting.
+    agent: Option<SavedAgent>,
+    turn: Option<SavedTurn>,
+    /// The `Queued` entries of the prompts that wait.
+    queue: Vec<u64>,
+}
+
+#[derive(Debug, PartialEq, Deserialize, Serialize)]
+struct SavedAgent {
+    requests: u64,
+    muted: bool,
+    retires_at: Option<Deadline>,
+    questions: BTreeMap<u64, Arc<Question>>,
+    /// The first entry about a tool call that has not ended.
+    tool_calls: Option<u64>,
+}
+
+#[derive(Debug, PartialEq, Deserialize, Serialize)]
+struct SavedTurn {
+    /// Its `Prompt` entry.
+    seq: u64,
+    sender: Sender,
+    /// The id under which it went to the agent.
+    sent: Option<u64>,
+    cut: Option<Cut>,
+    time_left: Option<Duration>,
+    deadline: Option<Deadline>,
+}
+
+impl Checkpoint {
+    /// The first entry at or after `seq` that [`Machine::recall`] needs.
+    pub(crate) fn next_needed(&self, seq: u64) -> Option<u64> {
+        let held = self.turn.iter().filter(|turn| turn.sent.is_none()).map(|turn| turn.seq);
+        let updates = self.tool_calls().map(|first| first.max(seq));
+        self.queue.iter().copied().chain(held).chain(updates).filter(|needed| *needed >= seq).min()
+    }
+
+    fn tool_calls(&self) -> Option<u64> {
+        self.agent.as_ref()?.tool_calls
+    }
+}
+
+impl Machine {
+    pub(crate) fn checkpoint(&self) -> Checkpoint {
+        let agent = self.is_ready().then(|| SavedAgent {
+            requests: self.requests,
+            muted: self.muted,
+            retires_at: self.retires_at.map(Deadline),
+            questions: self.questions.clone(),
+            tool_calls: self.tool_calls.since(),
+        });
+        let turn = self.turn.as_ref().zip(self.head.open_turn).map(|(turn, seq)| SavedTurn {
+            seq,
+            sender: turn.waiting.sender.clone(),
+            sent: turn.delivery.sent(),
+            cut: turn.cut,
+            time_left: turn.time_left,
+            deadline: self.timers.get(Timer::Turn).map(Deadline),
+        });
+        Checkpoint { agent, turn, queue: self.queue.iter().map(|prompt| prompt.seq).collect() }
+    }
+
+    /// Makes a new machine go on from `saved`. It must then [`recall`](Self::recall) what that
+    /// needs. If it [`is_ready`](Self::is_ready), it must also be told whether its agent is adopted.
+    pub(crate) fn restore(&mut self, saved: &Checkpoint) {
+        if let Some(agent) = &saved.agent {
+            self.phase = Phase::Ready;
+            self.agent_id_json = json!(self.memory.agent_session).to_string();
+            (self.requests, self.muted) = (agent.requests, agent.muted);
+            self.retires_at = agent.retires_at.map(|at| at.0);
+            self.questions = agent.questions.clone();
+            self.set_question_timer();
+        }
+        if let Some(turn) = &saved.turn {
+            self.timers.set(Timer::Turn, turn.deadline.map(|at| at.0));
+            self.turn = turn.sent.map(|id| turn.restored(Delivery::Sent(id)));
+        }
+        self.reported = self.state();
+    }
+
+    /// Takes from `page` what `saved` names. Pages must come in order.
+    pub(crate) fn recall(&mut self, saved: &Checkpoint, page: &Page) {
+        for entry in page.entries() {
+            let prompt = || {
+                let journal::Prompt { sender, request } =
+                    serde_json::from_slice(entry.json).ok()?;
+                Some((sender, Frame::parse(request.get().as_bytes()).ok()?.into_owned()))
+            };
+            match (entry.kind, &saved.turn) {
+                (Kind::Prompt, Some(turn)) if turn.seq == entry.seq && turn.sent.is_none() => {
+                    self.turn = prompt().map(|(_, frame)| turn.restored(Delivery::Held(frame)));
+                }
+                (Kind::Queued, _) if saved.queue.contains(&entry.seq) => {
+                    self.queue.extend(prompt().map(|(sender, frame)| Prompt {
+                        waiting: Waiting { sender, tickets: Vec::new() },
+                        frame,
+                        seq: entry.seq,
+                    }));
+                }
+                (Kind::Update, _) if saved.tool_calls().is_some_and(|first| first <= entry.seq) => {
+                    if let Ok(frame) = Frame::parse(entry.json)
+                        && frame.update() == Update::ToolCall
+                    {
+                        self.tool_calls.note(entry.seq, &frame);
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Whether the journal has an open turn that no readable checkpoint told of.
+    pub(crate) fn has_lost_turn(&self) -> bool {
+        self.turn.is_none() && self.head.open_turn.is_some()
+    }
+
+    /// The agent gets its full time again, since it may not have been heard, or have heard a cancel.
+    pub(super) fn on_adopted(&mut self) {
+        let lifecycle = &self.spec.lifecycle;
+        self.timers.set(Timer::Heartbeat, self.now + lifecycle.heartbeat_timeout);
+        self.timers.set(Timer::Lifetime, self.retires_at);
+        self.timers
+            .set(Timer::CancelGrace, self.is_cut().then(|| self.now + lifecycle.cancel_grace));
+        // The policy may be stricter than the last gateway's.
+        self.guard_mode();
+    }
+
+    pub(super) fn on_not_adopted(&mut self, error: &Error) {
+        let message = format!("the gateway was restarted, and {}", error.message);
+        let error = Error { message, ..error.clone() };
+        if self.has_lost_turn() {
+            self.record_turn_end(
+                Sender::default(),
+                TurnOutcome::Error(write::error_object(&error)),
+            );
+        } else if self.turn.is_none() && error.reason == Reason::AgentIncompatible {
+            let text = format!("The session was put to sleep: {}.", error.message);
+            self.record(Kind::Notice, journal::json(&Notice::new(NoticeSeverity::Error, text)));
+        }
+        self.stop_agent(&error);
+        self.step.loss = Some(error);
+    }
+}
+
+impl SavedTurn {
+    fn restored(&self, delivery: Delivery) -> Turn {
+        let waiting = Waiting { sender: self.sender.clone(), tickets: Vec::new() };
+        Turn { waiting, delivery, cut: self.cut, time_left: self.time_left }
+    }
+}
