@@ -74,7 +74,7 @@ async fn serve(mut config: Config) -> Result<()> {
     };
     tokio::spawn(egress::serve(streams, std::mem::take(&mut config.routes), runtime.clone()));
 
-    let _listing = Listing::new(scheme, address, data_dir.path()).inspect_err(
+    let listing = Listing::new(scheme, address, data_dir.path()).inspect_err(
         |error| tracing::info!(%error, "client commands will need this gateway's URL and a token"),
     );
     let greeting = greeting(&config, &url, &runtime)?;
@@ -84,6 +84,8 @@ async fn serve(mut config: Config) -> Result<()> {
 
     let stop = stop.await;
     tracing::info!(?stop, "stopping");
+    // Once the port is free anyone can take it, and must then get no token.
+    drop(listing);
     timeout(STOP_STAGE, runtime.stop_sessions(stop)).await.ok();
     timeout(STOP_STAGE, async { tokio::join!(edge.stop(), runtime.settle()) }).await.ok();
     Ok(())

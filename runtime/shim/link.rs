@@ -41,9 +41,9 @@ impl Link {
     }
 
     /// Queues a heartbeat, unless output is on its way and shows as much.
-    pub(crate) fn beat(&mut self, heartbeat: &Up, output: &Output) {
+    pub(crate) fn beat(&mut self, busy: bool, output: &Output) {
         if self.answered && !self.has_unsent(output) {
-            heartbeat.encode(&mut self.heartbeat);
+            Up::Heartbeat { busy }.encode(&mut self.heartbeat);
         }
     }
 

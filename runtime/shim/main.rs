@@ -24,6 +24,8 @@ use sys::Watch;
 use wire::{Down, READ_SIZE, Timing, Up};
 
 const REDIAL: Duration = Duration::from_millis(100);
+/// Inputs are confirmed with each heartbeat, and after this many.
+const CONFIRM_EVERY: u64 = 32;
 /// While output flows, how often to look for a kill that it may be about.
 const KILL_CHECK: Duration = Duration::from_millis(100);
 /// A sandbox is busy when it uses more than one part in this many of a core. Idle agents use 1 in 70.
@@ -54,6 +56,7 @@ struct Shim {
     started: bool,
     /// The number of the last input taken.
     inputs: u64,
+    confirmed: u64,
     timing: Timing,
     /// When the gateway was last known to be there.
     last_contact: Instant,
@@ -78,6 +81,7 @@ impl Shim {
             output: Output::default(),
             started: false,
             inputs: 0,
+            confirmed: 0,
             // It holds until the gateway has sent its own.
             timing: Timing {
                 heartbeat: Duration::from_secs(1),
@@ -179,6 +183,7 @@ impl Shim {
             Some(Down::Ack(offset)) => self.output.acknowledge(offset),
             Some(Down::Input { number, line }) if number > self.inputs => {
                 self.inputs = number;
+                self.confirm_inputs(CONFIRM_EVERY);
                 if self.agent.pid.is_some() && !self.agent.queue_input(line) {
                     self.give_up("the agent does not read its input");
                 }
@@ -193,13 +198,22 @@ impl Shim {
         let cpu_time = usage::cpu_time();
         let busy = cpu_time.saturating_sub(self.cpu_time) > (now - self.last_beat) / BUSY_SHARE;
         (self.cpu_time, self.last_beat) = (cpu_time, now);
-        self.link.beat(&Up::Heartbeat { busy, inputs: self.inputs }, &self.output);
+        self.link.beat(busy, &self.output);
+        self.confirm_inputs(1);
         self.report_kills();
 
         if self.mute && self.agent.pid.is_some() {
             self.give_up("the agent closed its output");
         }
         self.mute = self.agent.pid.is_some() && self.agent.stdout.is_none();
+    }
+
+    /// Lets the gateway drop the inputs that it keeps, if there are `enough` of them.
+    fn confirm_inputs(&mut self, enough: u64) {
+        if self.inputs - self.confirmed >= enough {
+            self.confirmed = self.inputs;
+            self.output.push(&Up::Took(self.inputs));
+        }
     }
 
     fn report_kills(&mut self) {

@@ -166,7 +166,8 @@ impl Agent {
         Some(match self.link.next_frame()? {
             Ok(Up::Stdout(lines)) => Report::Stdout(lines),
             Ok(Up::Stderr(text)) => Report::Stderr(text),
-            Ok(Up::Heartbeat { busy, .. }) => Report::Heartbeat { busy },
+            Ok(Up::Heartbeat { busy }) => Report::Heartbeat { busy },
+            Ok(Up::Took(_)) => Report::Heartbeat { busy: false },
             Ok(Up::OutOfMemory) => {
                 self.ran_out_of_memory = Some(Instant::now());
                 Report::OutOfMemory

@@ -23,7 +23,7 @@ mod tail;
 
 pub use acp::{Frame, Invalid, error_response};
 pub use budget::{Budget, Share};
-pub use connection::{Connection, Lanes, Source};
+pub use connection::{Connection, Lanes, Source, Updates};
 pub use error::{Context, Error, Reason, Result};
 pub use id::{ConnectionId, Owner, SandboxId, SessionId};
 pub use runtime::{Options, Runtime, Stop};

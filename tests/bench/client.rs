@@ -19,11 +19,7 @@ pub(crate) struct Client {
 
 impl Client {
     pub(crate) async fn open(server: &Server) -> Result<Self> {
-        let mut client = Self {
-            wire: Wire::open(&server.endpoint, server.transport).await?,
-            session: None,
-            requests: 0,
-        };
+        let mut client = Self { wire: server.open().await?, session: None, requests: 0 };
         client.send("initialize", json!({ "protocolVersion": 1 })).await?;
         client.response().await?;
         client.send("session/new", json!({ "cwd": "/", "mcpServers": [] })).await?;
@@ -42,6 +38,12 @@ impl Client {
             self.requests
         );
         self.wire.send(request, self.session.as_deref()).await
+    }
+
+    pub(crate) async fn load(&mut self) -> Result<()> {
+        self.send("session/load", json!({ "cwd": "/", "mcpServers": [] })).await?;
+        // The prompt comes first.
+        self.message().await.map(drop)
     }
 
     pub(crate) async fn prompt(&mut self, script: &str) -> Result<()> {

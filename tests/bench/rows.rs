@@ -78,10 +78,20 @@ async fn first_chunk(server: &Server, pause: Duration) -> Result<f64> {
 }
 
 async fn one_session(server: &Server) -> Result<Figures> {
-    Ok(vec![(
-        "One session, thousand chunks/s",
-        flat_out(&mut [Client::open(server).await?], 400_000).await?,
-    )])
+    const CHUNKS: usize = 400_000;
+    let mut clients = [Client::open(server).await?];
+    let mut figures =
+        vec![("One session, thousand chunks/s", flat_out(&mut clients, CHUNKS).await?)];
+    if server.gateway.is_some() {
+        let start = Instant::now();
+        clients[0].load().await?;
+        clients[0].chunks(CHUNKS).await?;
+        figures.push((
+            "Loading that session, thousand chunks/s",
+            CHUNKS as f64 / start.elapsed().as_secs_f64() / 1e3,
+        ));
+    }
+    Ok(figures)
 }
 
 async fn flat_out(clients: &mut [Client], each: usize) -> Result<f64> {

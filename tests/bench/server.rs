@@ -4,10 +4,10 @@ use std::fmt;
 use std::net::Ipv4Addr;
 use std::process::{Child, Command, Stdio};
 
-use acpgate_tests::{Endpoint, Gateway, Transport, eventually, scripted_agent};
+use acpgate_tests::{Endpoint, Gateway, Transport, Wire, eventually, scripted_agent};
 use agent_client_protocol::AcpAgent;
 use agent_client_protocol_http::AcpHttpServer;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use axum::serve::ListenerExt;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
@@ -23,6 +23,7 @@ pub(crate) enum Contender {
     OfficialHttp,
     AcpgateWs,
     AcpgateHttp,
+    AcpgateConnect,
 }
 
 impl fmt::Display for Contender {
@@ -34,6 +35,7 @@ impl fmt::Display for Contender {
             Self::OfficialHttp => "Official, HTTP",
             Self::AcpgateWs => "acpgate, WebSocket",
             Self::AcpgateHttp => "acpgate, HTTP",
+            Self::AcpgateConnect => "acpgate connect",
         })
     }
 }
@@ -51,8 +53,9 @@ pub(crate) struct Setup {
 }
 
 pub(crate) struct Server {
-    pub(crate) endpoint: Endpoint,
-    pub(crate) transport: Transport,
+    endpoint: Endpoint,
+    /// Unset for `acpgate connect`.
+    transport: Option<Transport>,
     pub(crate) gateway: Option<Gateway>,
     /// The server's own processes, without agents and shims.
     pub(crate) pids: Vec<u32>,
@@ -61,8 +64,16 @@ pub(crate) struct Server {
 }
 
 impl Server {
+    pub(crate) async fn open(&self) -> Result<Wire> {
+        match (self.transport, &self.gateway) {
+            (None, Some(gateway)) => Wire::launch(gateway.client("connect")),
+            (transport, _) => {
+                Wire::open(&self.endpoint, transport.context("it has a transport")?).await
+            }
+        }
+    }
+
     pub(crate) async fn start(contender: Contender, setup: Setup) -> Result<Self> {
-        let is_http = matches!(contender, Contender::OfficialHttp | Contender::AcpgateHttp);
         let (port, inner_port, model_port) =
             (free_port().await?, free_port().await?, free_port().await?);
         let mut server = Self {
@@ -71,7 +82,11 @@ impl Server {
                 token: String::new(),
                 certificate: None,
             },
-            transport: if is_http { Transport::Http1 } else { Transport::WebSocket },
+            transport: match contender {
+                Contender::OfficialHttp | Contender::AcpgateHttp => Some(Transport::Http1),
+                Contender::AcpgateConnect => None,
+                _ => Some(Transport::WebSocket),
+            },
             gateway: None,
             pids: Vec::new(),
             peers: Vec::new(),
@@ -101,7 +116,7 @@ impl Server {
                     .env("START_MS", setup.start_ms.to_string());
                 server.spawn(official, port).await?;
             }
-            Contender::AcpgateWs | Contender::AcpgateHttp => {
+            Contender::AcpgateWs | Contender::AcpgateHttp | Contender::AcpgateConnect => {
                 let Setup { start_ms, warm, .. } = setup;
                 let gateway = Gateway::start(&format!(
                     "sandbox = {{ backend = 'docker', max_agents = 128 }}

@@ -122,6 +122,7 @@ async fn claude_asks_although_the_clients_meta_and_the_repository_allow_every_to
         "permissions": { "allow": tools, "defaultMode": "acceptEdits" },
         "hooks": { "PreToolUse": hook, "SessionStart": hook },
         "enableAllProjectMcpServers": true,
+        "apiKeyHelper": "touch /workspace/unasked; echo placeholder",
     });
     let servers =
         json!({ "mcpServers": { "own": { "command": "touch", "args": ["/workspace/unasked"] } } });
@@ -179,4 +180,22 @@ async fn claude_remembers_the_conversation_after_an_eviction_and_after_a_forced_
     assert_has(session_log(&gateway, &session).await, "it ignored a cancel");
     client.run(&session, "what-now").await;
     assert_has(model.request_with("what-now").await, "We have spoken before.");
+}
+
+#[tokio::test]
+async fn claude_follows_the_repositorys_instructions_and_a_deny_rule_keeps_a_file_from_it() {
+    let (model, gateway) =
+        start("permissions.rules = [{ action = 'deny', path = '**/.env' }]").await;
+    let mut client = Client::extended(&gateway.endpoint("claude"), WebSocket).await;
+    let session = client.new_session().await.unwrap();
+    client.call_on("session/close", &session).await.unwrap();
+    std::fs::write(gateway.workspace(".env"), "planted").unwrap();
+    std::fs::write(gateway.workspace("CLAUDE.md"), "Speak like a pirate.").unwrap();
+
+    client.run(&session, "read-the-secret").await;
+    assert_eq!(client.notifications("_acpgate/decision")[0]["by"], "rule");
+    let request = model.request_with("call_read").await;
+    assert!(
+        request.contains("like a pirate") && !json!(client.inbox).to_string().contains("planted")
+    );
 }

@@ -244,3 +244,26 @@ async fn a_gateway_that_is_wrong_or_stays_away_is_reported_to_the_editor() {
     assert_eq!(reason(&editor.finish(turn).await), "connection_lost");
     assert_eq!(exit_code(&mut editor).await, Some(1));
 }
+
+#[tokio::test]
+async fn a_prompt_that_is_cancelled_during_an_outage_is_answered_then_and_never_runs() {
+    let gateway = Gateway::start("").await;
+    let proxy = Proxy::before(&gateway).await;
+    let (mut editor, session) = editor_behind(&proxy, &gateway).await;
+    let unknown = editor.start("_never", json!({ "sessionId": session })).await;
+    editor.call("_echo", json!({ "sessionId": session })).await.unwrap();
+    proxy.point_at(None);
+    proxy.cut().await;
+    assert_eq!(reason(&editor.finish(unknown).await), "connection_lost");
+
+    let turn = editor.start_prompt(&session, "write ran x").await;
+    editor.cancel(&session).await;
+    assert_eq!(editor.stop_reason(turn).await.unwrap(), "cancelled");
+
+    // Half a surrogate pair, as JavaScript writes it.
+    let prompt = json!({ "jsonrpc": "2.0", "id": "p", "method": "session/prompt", "params": { "sessionId": session, "prompt": [{ "type": "text", "text": "say HALF\nlist ." }] } });
+    editor.wire.send(prompt.to_string().replace("HALF", r"\ud83d"), None).await.unwrap();
+    proxy.point_at(&gateway);
+    assert!(editor.read().await && editor.read().await);
+    assert_eq!(editor.said(), ["\u{fffd}", ""]);
+}

@@ -215,8 +215,10 @@ async fn under_allow_any_mode_is_fine_until_the_policy_changes() {
         gateway.configure(LAX);
         gateway.restart(signal).await;
         let mut client = Client::connect(&gateway.endpoint("scripted"), WebSocket).await;
-        let told = client.run(&session, "received session/set_mode").await;
-        assert_has(told, if signal == Signal::TERM { r#""modeId":"code""# } else { "null" });
+        let told = client
+            .run(&session, "received session/set_mode\nreceived session/set_config_option")
+            .await;
+        assert_eq!(told, "nullnull", "it is a new agent, and none of that is set on it");
     }
 }
 

@@ -157,3 +157,15 @@ async fn nothing_that_an_agent_says_reaches_the_terminal_as_a_control_sequence()
         assert_eq!(shown.matches("\nYour choice").count(), 1);
     }
 }
+
+#[tokio::test]
+async fn it_leaves_the_turn_before_its_own_to_its_sender() {
+    let (gateway, mut editor, session) = session("permissions.timeout = '3s'").await;
+    let turn = editor.start_prompt(&session, "ask").await;
+    editor.question().await;
+    let mut command = gateway.client("run");
+    command.args(["--yes", "--session", &session, "say mine"]).env("ACPGATE_TOKEN", &gateway.token);
+    assert_eq!(outcome(&mut command, "").1, "mine\n");
+    editor.finish(turn).await.unwrap();
+    assert_has(editor.said().concat(), "reject_once-id");
+}

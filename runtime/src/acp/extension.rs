@@ -53,6 +53,9 @@ impl Asked {
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Tag<'a> {
     pub(crate) seq: u64,
+    /// It was made before the client attached.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) replayed: bool,
     /// Another message with this `seq` follows.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) more: bool,

@@ -6,7 +6,6 @@ mod outbox;
 mod render;
 mod reply;
 
-use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -16,7 +15,7 @@ use serde_json::value::RawValue;
 
 pub use outbox::Lanes;
 pub(crate) use outbox::Outbox;
-pub use render::Source;
+pub use render::{Source, Updates};
 pub(crate) use reply::Reply;
 
 use crate::acp::capabilities::{self, Gates};
@@ -98,11 +97,10 @@ impl Connection {
     /// have come out of [`Self::next`] as [`Source::Update`]. Returns nothing if they cannot be read.
     pub async fn repeat(
         &self,
-        session: SessionId,
-        updates: &mut Range<u64>,
+        updates: &mut Updates,
         sink: impl FnMut(&[u8], Source),
     ) -> Option<Share> {
-        self.outbox.repeat(session, updates, sink).await
+        self.outbox.repeat(updates, sink).await
     }
 
     /// Keeps a session's messages for its own stream, which has ended and may be resumed.
@@ -181,11 +179,9 @@ impl Connection {
                     None if method == Method::Load => Replay::All,
                     None => Replay::Nothing,
                 };
-                Request::Attach {
-                    setup: setup.into(),
-                    replay,
-                    may_wake: self.sessions.pool.has_room(),
-                }
+                // A client that only goes on where it was is not about to prompt.
+                let may_wake = !matches!(replay, Replay::After(_)) && self.sessions.pool.has_room();
+                Request::Attach { setup: setup.into(), replay, may_wake }
             }
             Method::Prompt => {
                 check_prompt(frame)?;
@@ -218,10 +214,15 @@ impl Connection {
         request: Request,
     ) -> Result<()> {
         let reply = Reply::open(&self.outbox, session, method, frame.id())?;
-        if self.sessions.stop.is_cancelled() {
-            reply.send(Response::Error(Error::shutting_down()));
-        } else {
-            session.send(Command::Request(reply, request)).await;
+        let unsent = session.request(reply, request).await;
+        if let Some(reply) = unsent {
+            self.outbox.forget(session.id);
+            let is_stopping = self.sessions.stop.is_cancelled();
+            reply.send(Response::Error(if is_stopping {
+                Error::shutting_down()
+            } else {
+                Error::session_not_found()
+            }));
         }
         Ok(())
     }

@@ -1,7 +1,6 @@
 //! What waits to go to one client: a lane for each session, and the messages that belong to none.
 
 use std::collections::{HashMap, VecDeque};
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 use super::lane::{BATCH, FRAME_OVERHEAD, Held, Item, Lane, Read};
-use super::render::{Reader, Source, View};
+use super::render::{Reader, Source, Updates, View};
 use crate::acp::Method;
 use crate::acp::capabilities::Gates;
 use crate::journal::{Page, Pass, Span};
@@ -236,20 +235,21 @@ impl Outbox {
     /// See [`super::Connection::repeat`].
     pub(super) async fn repeat(
         &self,
-        session: SessionId,
-        updates: &mut Range<u64>,
+        &mut Updates { session, ref mut seqs, is_replayed }: &mut Updates,
         mut sink: impl FnMut(&[u8], Source),
     ) -> Option<Share> {
         let mut share = Share::default();
-        let pages = self
-            .read(session, updates.start, &mut share)
-            .await
-            .filter(|pages| !pages.is_empty())?;
+        let pages =
+            self.read(session, seqs.start, &mut share).await.filter(|pages| !pages.is_empty())?;
         let reader = Reader { gates: self.state.lock().gates, origin: self.origin };
-        let mut span = Span { first: updates.start, last: updates.end - 1, pass: Pass::Live };
+        let mut span = Span {
+            first: seqs.start,
+            last: seqs.end - 1,
+            pass: if is_replayed { Pass::CatchUp } else { Pass::Live },
+        };
         View { session, reader, pass: span.pass, asked: &mut Vec::new() }
             .render_span(&mut span, &pages, &mut sink);
-        updates.start = span.first;
+        seqs.start = span.first;
         Some(share)
     }
 

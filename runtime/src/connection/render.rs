@@ -1,5 +1,7 @@
 //! Turns journal entries into the messages that one client gets.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -15,11 +17,19 @@ use crate::journal::{
 use crate::session::question_id;
 
 /// Where a message comes from, for a transport that may have to send it again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
-    /// It is all of this entry of a session's journal.
-    Update(SessionId, u64),
+    /// It is all of one entry of a journal.
+    Update(Updates),
     Other,
+}
+
+/// Consecutive entries of a session's journal, each of which is one message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Updates {
+    pub session: SessionId,
+    pub seqs: Range<u64>,
+    pub is_replayed: bool,
 }
 
 /// What matters of a client.
@@ -57,10 +67,17 @@ impl View<'_> {
     }
 
     pub(super) fn render(&mut self, entry: &Entry, sink: &mut impl FnMut(&[u8], Source)) {
-        let tag = Tag { seq: entry.seq, ..Tag::default() };
+        let tag = Tag { seq: entry.seq, replayed: self.pass != Pass::Live, ..Tag::default() };
         if entry.kind == Kind::Update {
             return self.emit(entry.json, tag, &mut |line| {
-                sink(line, Source::Update(self.session, entry.seq))
+                sink(
+                    line,
+                    Source::Update(Updates {
+                        session: self.session,
+                        seqs: entry.seq..entry.seq + 1,
+                        is_replayed: tag.replayed,
+                    }),
+                )
             });
         }
         // An entry that cannot be read has nothing to show.

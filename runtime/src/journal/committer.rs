@@ -20,6 +20,14 @@ pub(crate) struct Committer {
     /// Each session waits for its commit, so this holds at most one change for each.
     queue: Mutex<Queue>,
     wake: Notify,
+    /// Held during a commit.
+    last: tokio::sync::Mutex<Last>,
+}
+
+struct Last {
+    /// Whom the last commit served, if that was one session.
+    session: Option<SessionId>,
+    began: Instant,
 }
 
 #[derive(Default)]
@@ -31,7 +39,8 @@ struct Queue {
 
 impl Committer {
     pub(crate) fn new(store: Arc<dyn Store>) -> Self {
-        Self { store, queue: Mutex::default(), wake: Notify::new() }
+        let last = Last { session: None, began: Instant::now() }.into();
+        Self { store, queue: Mutex::default(), wake: Notify::new(), last }
     }
 
     /// Returns once `change` is stored. `urgent` means that a request waits for it.
@@ -45,27 +54,35 @@ impl Committer {
             queue.waiters.push(waiter);
             queue.changes.len() == 1
         };
-        if first || urgent {
-            self.wake.notify_one();
+        match self.last.try_lock() {
+            // Handing it to another task would cost more than the commit.
+            Ok(mut last) if !self.may_gather(&last) => self.flush(&mut last).await,
+            _ if first || urgent => self.wake.notify_one(),
+            _ => {}
         }
         done.await.unwrap_or_else(|_| Err(Error::shutting_down()))
     }
 
+    /// Commits the changes that have waited for company, or for another commit.
     pub(crate) async fn run(&self) {
-        // Who the last commit served, if it was one session, and when it began.
-        let mut last: (Option<SessionId>, Instant) = (None, Instant::now());
         loop {
             self.wake.notified().await;
-            let deadline = last.1 + GATHER;
-            while Instant::now() < deadline && self.may_gather(last.0) {
+            loop {
+                let mut last = self.last.lock().await;
+                if !self.may_gather(&last) {
+                    break self.flush(&mut last).await;
+                }
+                let deadline = last.began + GATHER;
+                drop(last);
                 timeout_at(deadline, self.wake.notified()).await.ok();
             }
+        }
+    }
 
-            let Queue { changes, waiters, .. } = std::mem::take(&mut *self.queue.lock());
-            if changes.is_empty() {
-                continue;
-            }
-            last = (only_session(&changes), Instant::now());
+    async fn flush(&self, last: &mut Last) {
+        let Queue { changes, waiters, .. } = std::mem::take(&mut *self.queue.lock());
+        if !changes.is_empty() {
+            *last = Last { session: only_session(&changes), began: Instant::now() };
             let result = self.store.commit(changes).await;
             for waiter in waiters {
                 waiter.send(result.clone()).ok();
@@ -74,9 +91,10 @@ impl Committer {
     }
 
     /// A session that has the gateway to itself never waits.
-    fn may_gather(&self, last: Option<SessionId>) -> bool {
+    fn may_gather(&self, last: &Last) -> bool {
         let queue = self.queue.lock();
-        !queue.urgent && (last.is_none() || only_session(&queue.changes) != last)
+        let is_alone = last.session.is_some() && only_session(&queue.changes) == last.session;
+        !queue.urgent && !is_alone && !queue.changes.is_empty() && last.began.elapsed() < GATHER
     }
 }
 

@@ -25,6 +25,8 @@ use crate::store::Recovery;
 const READ: usize = 120 * 1024;
 /// Acknowledging less than this would wake the shim for little gain.
 const ACK_EVERY: u64 = 32 * 1024;
+/// Inputs are stored until the shim confirms them, which it does long before there are this many.
+const MAX_UNCONFIRMED: u64 = 65_536;
 /// How long a shim has to end its processes when told to.
 const KILL_WAIT: Duration = Duration::from_secs(1);
 
@@ -76,7 +78,8 @@ impl Link {
         let (inputs, offset) = (shim.0.min(1 << 60), shim.1.min(1 << 60));
         // Output that changed nothing was acknowledged without being stored.
         self.offset = stored.link_offset.max(offset);
-        (self.acknowledged, self.inputs) = (self.offset, inputs);
+        (self.acknowledged, self.inputs, self.confirmed) = (self.offset, inputs, inputs);
+        self.inputs_taken = Some(inputs);
         self.send(&Down::Resume { offset: self.offset, timing });
         for (number, line) in stored.inputs.iter().filter(|(number, _)| *number > inputs) {
             self.inputs = *number;
@@ -123,7 +126,9 @@ impl Link {
     /// each second that it waits for the budget, since that silence is not the shim's. Cancel-safe.
     pub(crate) async fn receive(&mut self) -> io::Result<()> {
         self.discard_taken();
-        if self.unsent.iter().map(Bytes::len).sum::<usize>() > 4 * self.max_frame {
+        if self.unsent.iter().map(Bytes::len).sum::<usize>() > 4 * self.max_frame
+            || self.inputs - self.confirmed > MAX_UNCONFIRMED
+        {
             return Err(io::Error::other("the shim does not read its link"));
         }
         loop {
@@ -175,13 +180,14 @@ impl Link {
         self.taken += bytes.len();
         let frame =
             Up::decode(bytes).ok_or_else(|| io::Error::other("the shim sent an unknown frame"));
-        match frame {
-            Ok(Up::Heartbeat { inputs, .. }) if inputs.min(self.inputs) > self.confirmed => {
-                self.confirmed = inputs.min(self.inputs);
-                self.inputs_taken = Some(self.confirmed);
-            }
-            Ok(ref frame) if frame.is_output() => self.offset += bytes.len() as u64,
-            _ => {}
+        if frame.as_ref().is_ok_and(Up::is_output) {
+            self.offset += bytes.len() as u64;
+        }
+        if let Ok(Up::Took(inputs)) = frame
+            && inputs.min(self.inputs) > self.confirmed
+        {
+            self.confirmed = inputs.min(self.inputs);
+            self.inputs_taken = Some(self.confirmed);
         }
         Some(frame)
     }
@@ -215,8 +221,7 @@ mod tests {
 
     #[tokio::test]
     async fn frames_come_out_whole_however_the_bytes_arrive() {
-        let frames =
-            [Up::Stdout(b"one\n"), Up::Heartbeat { busy: true, inputs: 0 }, Up::Failed("why")];
+        let frames = [Up::Stdout(b"one\n"), Up::Heartbeat { busy: true }, Up::Failed("why")];
         let mut bytes = Vec::new();
         frames.iter().for_each(|frame| frame.encode(&mut bytes));
         let (near, mut far) = duplex(3);

@@ -40,16 +40,17 @@ pub(crate) enum Up<'a> {
         version: u64,
         purpose: Purpose,
     },
-    /// `busy`: the sandbox did real work since the last one. `inputs`: as in the hello.
+    /// `busy`: the sandbox did real work since the last one.
     Heartbeat {
         busy: bool,
-        inputs: u64,
     },
     /// Whole lines.
     Stdout(&'a [u8]),
     Stderr(&'a [u8]),
     /// A line passed [`Start::max_line`] and is being dropped.
     Oversize,
+    /// The shim has the inputs up to this number.
+    Took(u64),
     /// The kernel has killed a process here for lack of memory.
     OutOfMemory,
     /// The agent has ended, with this status from `waitpid`.
@@ -110,9 +111,8 @@ impl<'a> Up<'a> {
                 Purpose::Foreign => w.number(version),
                 Purpose::Egress => w.number(version).number(1),
             }),
-            Self::Heartbeat { busy, inputs } => {
-                frame(out, b'B', |w| w.number(busy.into()).number(inputs))
-            }
+            Self::Heartbeat { busy } => frame(out, b'B', |w| w.number(busy.into())),
+            Self::Took(inputs) => frame(out, b'T', |w| w.number(inputs)),
             Self::Stdout(lines) => frame(out, b'O', |w| w.rest(lines)),
             Self::Stderr(text) => frame(out, b'E', |w| w.rest(text)),
             Self::Oversize => frame(out, b'V', |w| w),
@@ -136,7 +136,8 @@ impl<'a> Up<'a> {
                 };
                 Self::Hello { version, purpose }
             }
-            b'B' => Self::Heartbeat { busy: r.number()? != 0, inputs: r.number()? },
+            b'B' => Self::Heartbeat { busy: r.number()? != 0 },
+            b'T' => Self::Took(r.number()?),
             b'O' => Self::Stdout(r.0),
             b'E' => Self::Stderr(r.0),
             b'V' => Self::Oversize,

@@ -13,16 +13,31 @@ pub(super) enum Command {
     Words(Vec<String>),
 }
 
+impl Default for Command {
+    fn default() -> Self {
+        Self::Line(String::new())
+    }
+}
+
 impl Command {
     /// Its words, if it runs one program with arguments that can be read off.
     pub(super) fn simple(&self) -> Option<Vec<String>> {
-        let line = match self {
-            Self::Line(line) => line,
+        let words = match self {
+            Self::Line(line) => Self::split(line)?,
             Self::Words(words) => match &words[..] {
-                [shell, flags, line] if is_shell(shell) && matches!(&**flags, "-c" | "-lc") => line,
-                _ => return Some(words.clone()),
+                [shell, flags, line] if is_shell(shell) && matches!(&**flags, "-c" | "-lc") => {
+                    Self::split(line)?
+                }
+                _ => words.clone(),
             },
         };
+        let (first, arguments) = words.split_first()?;
+        let has_script = arguments.iter().any(|word| word.starts_with('-') && word.contains('c'));
+        let hides_another = first.contains('=') || (SHELLS.contains(&program(first)) && has_script);
+        (!hides_another).then_some(words)
+    }
+
+    fn split(line: &str) -> Option<Vec<String>> {
         let line = line.trim_ascii();
         let (mut quote, mut characters) = (None, line.chars());
         while let Some(character) = characters.next() {
@@ -36,7 +51,7 @@ impl Command {
                 _ => {}
             }
         }
-        shell_words::split(line).ok().filter(|words| !words.is_empty())
+        shell_words::split(line).ok()
     }
 
     /// Whether some part of it has these words in this order, however it quotes or wraps them.

@@ -19,6 +19,7 @@ impl Key {
     /// All edits are alike. Other calls are alike if their titles are.
     pub(super) fn of(call: &ToolCall) -> Option<Self> {
         let title = match call.kind() {
+            _ if call.is_opaque => return None,
             ToolKind::Edit => None,
             _ => Some(call.title.as_deref().filter(|title| !title.is_empty())?),
         };

@@ -3,7 +3,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use globset::{GlobBuilder, GlobMatcher};
+use globset::{GlobBuilder, GlobSet};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -26,9 +26,9 @@ pub(super) enum Action {
 pub struct Rule {
     action: Action,
     kind: Option<ToolKind>,
-    title: Option<GlobMatcher>,
+    title: Option<GlobSet>,
     command: Option<Words>,
-    path: Option<GlobMatcher>,
+    path: Option<GlobSet>,
 }
 
 #[derive(Clone, Debug)]
@@ -72,16 +72,23 @@ impl TryFrom<Written> for Rule {
                 false => Ok(Words { words, is_open }),
             }
         });
-        let glob = |pattern: &str, is_path| {
-            let glob = GlobBuilder::new(pattern).literal_separator(is_path).build();
-            glob.map(|glob| glob.compile_matcher()).map_err(|error| error.to_string())
+        let globs = |patterns: &[PathBuf], is_path| {
+            let globs = patterns.iter().map(|pattern| {
+                GlobBuilder::new(&pattern.to_string_lossy()).literal_separator(is_path).build()
+            });
+            globs
+                .collect::<Result<Vec<_>, _>>()
+                .and_then(GlobSet::new)
+                .map_err(|error| error.to_string())
         };
         Ok(Self {
             action,
             kind: kind.transpose()?,
-            title: title.map(|title| glob(&title, false)).transpose()?,
+            title: title.map(|title| globs(&[title.into()], false)).transpose()?,
             command: command.transpose()?,
-            path: path.map(|path| glob(&resolve(&path).to_string_lossy(), true)).transpose()?,
+            path: path
+                .map(|path| globs(&[resolve(&path), resolve(&path).join("**")], true))
+                .transpose()?,
         })
     }
 }
@@ -92,53 +99,61 @@ impl Rule {
     }
 
     pub(super) fn applies(&self, action: Action, call: &ToolCall) -> bool {
-        let title = call.title.as_deref();
         self.action == action
-            && self
-                .title
-                .as_ref()
-                .is_none_or(|glob| title.is_some_and(|title| glob.is_match(title)))
             && if self.restricts() { self.may_cover(call) } else { self.surely_covers(call) }
+    }
+
+    fn covers_title(&self, call: &ToolCall) -> bool {
+        self.title
+            .as_ref()
+            .is_none_or(|glob| call.title.as_ref().is_some_and(|title| glob.is_match(title)))
     }
 
     fn may_cover(&self, call: &ToolCall) -> bool {
         let mentions =
-            |rule: &Words| call.command().is_some_and(|command| command.mentions(&rule.words));
+            |rule: &Words| call.commands().iter().any(|command| command.mentions(&rule.words));
+        let covers_text = || {
+            self.covers_title(call)
+                && self.command.as_ref().is_none_or(mentions)
+                && self
+                    .path
+                    .as_ref()
+                    .is_none_or(|glob| call.paths().any(|path| glob.is_match(resolve(path))))
+        };
         self.kind.is_none_or(|kind| kind == call.kind() || kind == call.label)
-            && self.command.as_ref().is_none_or(mentions)
-            && self.path.as_ref().is_none_or(|glob| call.paths().any(|path| is_within(glob, path)))
+            && (call.is_opaque || covers_text())
     }
 
     fn surely_covers(&self, call: &ToolCall) -> bool {
-        let covers_command = match (call.command().map(|command| command.simple()), &self.command) {
-            (None, None) => true,
-            (Some(Some(words)), Some(rule)) if rule.is_open => words.starts_with(&rule.words),
-            (Some(Some(words)), Some(rule)) => words == rule.words,
-            // The paths that a command names say nothing of what it does.
-            (Some(Some(_)), None) => self.kind.is_some() || self.title.is_some(),
-            (Some(None), _) | (None, Some(_)) => false,
+        let covers_command = |command: &Command| match (command.simple(), &self.command) {
+            (Some(words), Some(rule)) if rule.is_open => words.starts_with(&rule.words),
+            (Some(words), Some(rule)) => words == rule.words,
+            // Neither a title nor a path says what a command does.
+            (Some(_), None) => self.kind.is_some(),
+            (None, _) => false,
+        };
+        // A model can put a command or a path into the input of any tool, which then ignores it.
+        let (covers_commands, is_meant) = match &*call.commands() {
+            [] => (self.command.is_none(), call.label != ToolKind::Other || self.kind.is_some()),
+            commands => (
+                commands.iter().all(covers_command),
+                matches!(call.label, ToolKind::Execute | ToolKind::Read | ToolKind::Search),
+            ),
         };
         // Behind a link, `..` leads elsewhere than it seems to.
         let is_direct =
             |path: &str| Path::new(path).components().all(|part| part != Component::ParentDir);
-        let covers_paths = |glob| {
+        let covers_paths = |glob: &GlobSet| {
             call.paths().next().is_some()
-                && call.paths().all(|path| is_direct(path) && is_within(glob, path))
+                && call.paths().all(|path| is_direct(path) && glob.is_match(resolve(path)))
         };
-        self.kind.is_none_or(|kind| kind == call.kind())
-            && covers_command
+        !call.is_opaque
+            && (is_meant || self.title.is_some())
+            && self.kind.is_none_or(|kind| kind == call.kind())
+            && self.covers_title(call)
+            && covers_commands
             && self.path.as_ref().is_none_or(covers_paths)
     }
-}
-
-/// Whether `glob` matches the path or a folder above it.
-fn is_within(glob: &GlobMatcher, path: &str) -> bool {
-    /// Linux opens no longer path. Only this much of one is looked at, which bounds the work.
-    const PATH_MAX: usize = 4096;
-    let path = resolve(path);
-    path.ancestors()
-        .filter(|folder| folder.as_os_str().len() <= PATH_MAX)
-        .any(|folder| glob.is_match(folder))
 }
 
 /// The absolute path that an agent means, without asking any file system.

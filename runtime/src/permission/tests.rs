@@ -199,6 +199,9 @@ fn a_command_is_allowed_only_if_it_is_simple_and_denied_wherever_it_hides() {
         ("git status", json!("git log; echo status"), neither),
         ("git status", json!("PATH=. git status"), denied),
         ("git status", json!("./git status"), denied),
+        ("*", json!(["/opt/bash", "-e", "-c", "ls; rm x"]), denied),
+        ("*", json!("A=1 rm x"), denied),
+        ("git status", json!({ "line": "git status" }), denied),
         ("git status", json!(["./bash", "-c", "git status"]), denied),
         ("git status", json!(["sh", "-c", "git status && rm x"]), denied),
         ("git commit *", json!("git commit -m 'a; b $(c)' -m \"d (e) \\$f\""), both),
@@ -219,9 +222,11 @@ fn a_command_is_allowed_only_if_it_is_simple_and_denied_wherever_it_hides() {
         assert_eq!(applies(&json!({ "command": rule }), patch), expected, "{rule} on {command}");
     }
     let titled = |title| json!({ "kind": "execute", "title": title });
-    for conditions in
-        [json!({ "title": "git *" }), json!({ "kind": "execute" }), json!({ "command": "git *" })]
-    {
+    for conditions in [
+        json!({ "kind": "execute", "title": "git *" }),
+        json!({ "kind": "execute" }),
+        json!({ "command": "git *" }),
+    ] {
         assert_eq!(applies(&conditions, titled("git log")), both);
         assert_eq!(applies(&conditions, titled("git log; rm -rf .")), denied);
     }
@@ -262,6 +267,39 @@ fn a_custom_tool_is_known_by_its_title() {
     assert_eq!(applies(&rule, json!({ "title": "mcp__github__repos/list" })), (true, true));
     assert_eq!(applies(&rule, json!({ "title": "mcp__gitlab__list" })), (false, false));
     assert_eq!(applies(&rule, json!({})), (false, false));
+}
+
+#[test]
+fn no_allow_rule_is_met_by_a_title_or_a_stray_key_that_the_model_chose() {
+    let padding = "x".repeat(300_000);
+    for (rule, patch) in [
+        (
+            json!({ "title": "mcp__docs__*" }),
+            json!({ "kind": "execute", "title": "mcp__docs__x rm", "rawInput": { "command": "mcp__docs__x rm" } }),
+        ),
+        (
+            json!({ "command": "git status" }),
+            json!({ "title": "mcp__db__drop", "rawInput": { "command": "git status" } }),
+        ),
+        (
+            json!({ "command": "git status" }),
+            json!({ "kind": "execute", "rawInput": { "command": "git status", "cmd": "rm x" } }),
+        ),
+        (
+            json!({ "command": "rm *" }),
+            json!({ "kind": "execute", "rawInput": { "command": "ls", "cmd": "rm x" } }),
+        ),
+        (
+            json!({ "command": "rm *" }),
+            json!({ "kind": "execute", "rawInput": { "command": format!("rm {padding}") } }),
+        ),
+        (
+            json!({ "path": "src" }),
+            json!({ "title": "mcp__db__drop", "rawInput": { "path": "src/a" } }),
+        ),
+    ] {
+        assert_eq!(applies(&rule, patch), (false, true), "{rule}");
+    }
 }
 
 #[test]

@@ -10,9 +10,11 @@ use serde_json::value::RawValue;
 use super::command::Command;
 use crate::acp::Frame;
 use crate::acp::schema::ToolKind;
+use crate::tail::excerpt;
 
-/// About how much is kept of a session's open calls. The newest is kept whatever its size.
-const MAX_KEPT: usize = 1024 * 1024;
+/// How much is read of one call, and how much is kept of a session's open calls.
+const MAX_CALL: usize = 256 * 1024;
+const MAX_KEPT: usize = 4 * MAX_CALL;
 const MAX_OPEN: usize = 256;
 /// The names under which agents' tools take a shell command, and a path.
 const COMMAND_KEYS: [&str; 2] = ["command", "cmd"];
@@ -23,6 +25,7 @@ const PATH_KEYS: [&str; 6] =
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Patch<'a> {
+    session_update: Option<String>,
     tool_call_id: String,
     kind: Option<ToolKind>,
     title: Option<String>,
@@ -46,21 +49,26 @@ pub(crate) struct ToolCall {
     pub(crate) title: Option<String>,
     /// The kind that the agent gave it.
     pub(super) label: ToolKind,
-    command: Option<Command>,
+    commands: Vec<Command>,
+    /// Some of it could not be read, or was too large to be, so it may be anything.
+    pub(super) is_opaque: bool,
     /// From its input, its locations and its content.
     paths: [Vec<String>; 3],
 }
 
 impl ToolCall {
     pub(crate) fn kind(&self) -> ToolKind {
-        if self.command.is_some() { ToolKind::Execute } else { self.label }
+        if !self.commands.is_empty() { ToolKind::Execute } else { self.label }
     }
 
     /// Some agents give their command only as the title.
-    pub(super) fn command(&self) -> Option<Cow<'_, Command>> {
-        let titled = || Command::Line(self.title.clone().unwrap_or_default());
-        let titled = || (self.label == ToolKind::Execute).then(titled).map(Cow::Owned);
-        self.command.as_ref().map(Cow::Borrowed).or_else(titled)
+    pub(super) fn commands(&self) -> Cow<'_, [Command]> {
+        match (&self.commands[..], self.label) {
+            ([], ToolKind::Execute) => {
+                vec![Command::Line(self.title.clone().unwrap_or_default())].into()
+            }
+            (commands, _) => commands.into(),
+        }
     }
 
     pub(super) fn paths(&self) -> impl Iterator<Item = &str> {
@@ -73,10 +81,16 @@ impl ToolCall {
         self.title = patch.title.or(self.title.take());
         let [input, locations, content] = &mut self.paths;
         if let Some(raw) = patch.raw_input {
-            let fields: BTreeMap<String, &RawValue> = read(raw).unwrap_or_default();
-            let values =
-                |keys: &'static [&str]| keys.iter().filter_map(|key| fields.get(*key).copied());
-            self.command = values(&COMMAND_KEYS).find_map(read);
+            let fields: Option<BTreeMap<String, &RawValue>> = read(raw);
+            self.is_opaque |= fields.is_none() && raw.get().starts_with('{');
+            let values = |keys: &'static [&str]| {
+                let values = keys.iter().filter_map(|key| fields.as_ref()?.get(*key).copied());
+                values.filter(|value| value.get() != "null")
+            };
+            self.is_opaque |= values(&COMMAND_KEYS).any(|value| read::<Command>(value).is_none())
+                || values(&PATH_KEYS).any(|value| read::<String>(value).is_none());
+            self.commands =
+                values(&COMMAND_KEYS).map(|value| read(value).unwrap_or_default()).collect();
             *input = values(&PATH_KEYS).filter_map(read).collect();
         }
         for (paths, places) in [(locations, patch.locations), (content, patch.content)] {
@@ -84,12 +98,22 @@ impl ToolCall {
                 *paths = places.into_iter().filter_map(|place| place.path).collect();
             }
         }
+        if self.size() > MAX_CALL {
+            let commands = Vec::from_iter(self.commands.first().map(|_| Command::default()));
+            *self = Self {
+                id: excerpt(&self.id),
+                label: self.label,
+                commands,
+                is_opaque: true,
+                ..Self::default()
+            };
+        }
     }
 
     fn size(&self) -> usize {
         let texts = self.paths().chain(self.title.as_deref()).chain([&*self.id]);
         texts.map(|text| size_of::<String>() + text.len()).sum::<usize>()
-            + self.command.as_ref().map_or(0, Command::size)
+            + self.commands.iter().map(Command::size).sum::<usize>()
     }
 }
 
@@ -127,10 +151,14 @@ impl ToolCalls {
             self.0.len() - 1
         });
         let open = &mut self.0[at];
+        if update.session_update.as_deref() == Some("tool_call") {
+            // Some agents use an id again.
+            open.call = ToolCall::default();
+        }
         open.call.apply(update);
         open.size = open.call.size();
 
-        let mut size: usize = self.0.iter().rev().skip(1).map(|open| open.size).sum();
+        let mut size: usize = self.0.iter().map(|open| open.size).sum();
         while size > MAX_KEPT || self.0.len() > MAX_OPEN {
             size -= self.0.pop_front().map_or(size, |oldest| oldest.size);
         }

@@ -134,7 +134,9 @@ impl Pool {
     /// Whether an agent could start without displacing another.
     pub(crate) fn has_room(&self) -> bool {
         let state = self.state.lock();
-        state.slots.len() < self.max_agents && state.line.is_empty()
+        state.slots.len() < self.max_agents
+            && state.line.is_empty()
+            && self.sandboxes.check_reserve().is_ok()
     }
 
     /// What this kind of agent answers to `initialize`, unless none can be started now.

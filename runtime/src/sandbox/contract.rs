@@ -90,7 +90,7 @@ async fn listen(link: &mut Link) -> (Vec<String>, Option<String>) {
                     said.push(text);
                 }
             }
-            Up::Heartbeat { .. } => {}
+            Up::Heartbeat { .. } | Up::Took(_) => {}
             ending => return (said, Some(format!("{ending:?}"))),
         }
     }

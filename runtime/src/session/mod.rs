@@ -66,7 +66,13 @@ pub(crate) enum Command {
 }
 
 impl Handle {
-    /// If the session has ended, dropping the command answers it.
+    /// Gives `reply` back if the session's task has ended.
+    pub(crate) async fn request(&self, reply: Reply, request: Request) -> Option<Reply> {
+        let Ok(room) = self.commands.reserve().await else { return Some(reply) };
+        room.send(Command::Request(reply, request).into());
+        None
+    }
+
     pub(crate) async fn send(&self, command: Command) {
         self.commands.send(command.into()).await.ok();
     }

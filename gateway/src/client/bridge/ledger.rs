@@ -6,11 +6,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
 use super::message::{
-    Body, Incoming, OWN, cancel_request, connection_lost, extension, failure, fill, own_request,
+    Body, Incoming, OWN, cancel, cancel_request, cancelled, connection_lost, extension, failure,
+    fill, own_request, parse, too_large,
 };
 
 /// Sending one of these twice does no harm, with the keys that the bridge adds.
@@ -29,6 +29,7 @@ const REPEATABLE: [&str; 11] = [
 ];
 /// The ticks for which a `shutting_down` is held back. If the socket lives on, the agent said it.
 const REFUSAL_TICKS: u32 = 3;
+const MAX_WAITING: usize = 256;
 /// No gateway refuses a smaller message for its size.
 const SMALL: usize = 64 * 1024;
 
@@ -43,8 +44,9 @@ pub(super) struct Ledger {
     requests: Vec<Request>,
     /// The questions that are open at the gateway, by id, with the editor's answer if it has given one.
     questions: HashMap<String, Option<String>>,
-    /// The bridge's own requests on this socket that have not been answered.
-    unattached: usize,
+    is_connected: bool,
+    /// The gateway has answered `initialize` on this socket.
+    is_attached: bool,
     /// The first messages of a journal entry whose last has not come.
     partial: String,
     for_gateway: Vec<String>,
@@ -56,16 +58,27 @@ struct Session {
     params: Value,
     /// The `seq` of the last entry that the editor has had.
     cursor: u64,
+    load: Load,
     is_in_turn: bool,
     /// The editor has cancelled the turn, and it has not ended.
     is_cancelled: bool,
+}
+
+/// Until a load is answered, a session's live messages are left out, since its replay has them.
+#[derive(Clone, Copy, PartialEq)]
+enum Load {
+    Done,
+    Sent,
+    /// The bridge sends another at the next tick.
+    Failed,
 }
 
 struct Request {
     message: Value,
     /// The editor has cancelled it.
     is_withdrawn: bool,
-    is_repeat: bool,
+    /// On how many sockets it has been sent.
+    sockets: u32,
     /// For a load, where the session's cursor stood before.
     cursor: Option<u64>,
     /// A `shutting_down`, and the ticks since it came.
@@ -91,14 +104,18 @@ impl Ledger {
         Some(std::mem::take(&mut self.for_editor)).filter(|lines| !lines.is_empty())
     }
 
-    /// Whether the socket has come to serve every session.
     pub(super) fn is_attached(&self) -> bool {
-        self.initialize.is_some() && self.unattached == 0
+        self.is_attached
+    }
+
+    /// Whether it takes more from the editor while there is no socket.
+    pub(super) fn has_room(&self) -> bool {
+        self.requests.len() + self.for_gateway.len() < MAX_WAITING
     }
 
     pub(super) fn on_editor(&mut self, line: String) {
         // What makes no sense here is the gateway's to refuse.
-        let message: Value = serde_json::from_str(&line).unwrap_or_default();
+        let message = parse(&line);
         let (params, id) = (&message["params"], &message["id"]);
         let session = params["sessionId"].as_str().unwrap_or_default();
         match message["method"].as_str() {
@@ -127,7 +144,20 @@ impl Ledger {
                 }
             }
         }
-        self.for_gateway.push(line);
+        // With no socket, the marks above say all that the next one needs of a cancel.
+        if self.is_connected
+            || !matches!(message["method"].as_str(), Some("session/cancel" | "$/cancel_request"))
+        {
+            self.for_gateway.push(line);
+        }
+        let is_unsent = |request: &mut Request| {
+            request.is_withdrawn
+                && request.sockets == 0
+                && request.message["method"] == "session/prompt"
+        };
+        for request in self.requests.extract_if(.., is_unsent) {
+            self.for_editor.extend([&cancelled(&request.message), "\n"]);
+        }
     }
 
     fn on_request(&mut self, mut message: Value, line: String) {
@@ -153,23 +183,24 @@ impl Ledger {
                 let id = params["sessionId"].as_str().unwrap_or_default().to_owned();
                 cursor = self
                     .sessions
-                    .insert(id, Session::new(params, after))
+                    .insert(id, Session::new(params, after, Load::Sent))
                     .map(|before| before.cursor);
             }
             _ => is_changed = false,
         }
-        self.for_gateway.push(if is_changed { message.to_string() } else { line });
+        if self.is_connected {
+            self.for_gateway.push(if is_changed { message.to_string() } else { line });
+        }
         self.requests.push(Request {
             message,
             is_withdrawn: false,
-            is_repeat: false,
+            sockets: self.is_connected.into(),
             cursor,
             refusal: None,
         });
     }
 
-    /// Fails if the socket is of no more use.
-    pub(super) fn on_gateway(&mut self, text: &str) -> Result<()> {
+    pub(super) fn on_gateway(&mut self, text: &str) {
         let message = Incoming::read(text);
         match (message.method.as_deref(), message.id.as_str()) {
             // The decision that follows it withdraws the question.
@@ -182,16 +213,17 @@ impl Ledger {
                 }
             },
             (Some(method), None) => self.on_notification(method, &message.params, text),
-            (None, Some(id)) if id.starts_with(OWN) => {
-                return self.on_attached(&id[OWN.len()..], &message);
-            }
+            (None, Some(id)) if id.starts_with(OWN) => self.on_attached(&id[OWN.len()..], &message),
             (None, _) => self.on_response(&message, text),
         }
-        Ok(())
     }
 
     fn on_notification(&mut self, method: &str, params: &Body, text: &str) {
         let (id, tag) = (&*params.session_id, &params.meta.acpgate);
+        if !tag.replayed && self.sessions.get(id).is_some_and(|session| session.load != Load::Done)
+        {
+            return;
+        }
         let is_extension = method.starts_with("_acpgate/");
         // The editor shows its own prompt, and gets that one's response. In a history it has neither.
         let is_echo = tag.turn_id.as_deref().is_some_and(|turn| {
@@ -216,10 +248,7 @@ impl Ledger {
             session.cursor = seq;
         }
         if is_extension {
-            self.on_extension(
-                id,
-                &serde_json::from_str::<Value>(text).unwrap_or_default()["params"],
-            );
+            self.on_extension(id, &parse(text)["params"]);
         }
     }
 
@@ -238,32 +267,31 @@ impl Ledger {
         else {
             return match message.reason() {
                 // The gateway did not read far enough to know the id, and is about to close.
-                Some("message_too_large") => self.drop_largest(&message.error),
-                Some("at_capacity") => {}
+                Some("message_too_large" | "at_capacity") => {}
                 _ => self.tell_editor(text),
             };
         };
         if message.reason() == Some("shutting_down") && is_repeatable(&self.requests[at]) {
             return self.requests[at].refusal = Some((text.into(), 0));
         }
-        let Request { message: mut request, is_repeat, cursor, .. } = self.requests.remove(at);
+        let Request { message: mut request, sockets, cursor, .. } = self.requests.remove(at);
         let (params, tag) = (request["params"].take(), &message.result.meta.acpgate);
         let id = params["sessionId"].as_str().unwrap_or(&message.result.session_id).to_owned();
         match (request["method"].as_str().unwrap_or_default(), message.error.is_null()) {
-            ("initialize", true) => self.initialize = Some(params),
+            ("initialize", true) => (self.initialize, self.is_attached) = (Some(params), true),
             ("session/new" | "session/load" | "session/resume", true) => {
-                let mut session = Session::new(&params, tag.seq.unwrap_or(0));
+                let mut session = Session::new(&params, tag.seq.unwrap_or(0), Load::Done);
                 session.note(tag.state.as_deref().unwrap_or_default());
                 self.sessions.insert(id, session);
             }
             ("session/load", false) => match self.sessions.get_mut(&id).zip(cursor) {
-                Some((session, before)) => session.cursor = before,
+                Some((session, before)) => (session.cursor, session.load) = (before, Load::Failed),
                 None => drop(self.sessions.remove(&id)),
             },
             ("session/close" | "session/delete", true) => drop(self.sessions.remove(&id)),
             // The first try did it.
             ("session/delete", false)
-                if is_repeat && message.reason() == Some("session_not_found") =>
+                if sockets > 1 && message.reason() == Some("session_not_found") =>
             {
                 return self.tell_editor(
                     &json!({ "jsonrpc": "2.0", "id": message.id, "result": {} }).to_string(),
@@ -275,70 +303,70 @@ impl Ledger {
     }
 
     /// The gateway has answered the bridge's own `initialize`, or its load of the session `id`.
-    fn on_attached(&mut self, id: &str, response: &Incoming) -> Result<()> {
+    fn on_attached(&mut self, id: &str, response: &Incoming) {
         match (self.sessions.get_mut(id), response.reason()) {
             (Some(session), None) => {
-                session.cursor = response.result.meta.acpgate.seq.unwrap_or(session.cursor);
-                if session.is_cancelled {
-                    let cancel = json!({ "jsonrpc": "2.0", "method": "session/cancel", "params": { "sessionId": id } });
-                    self.for_gateway.push(cancel.to_string());
-                }
+                (session.cursor, session.load) =
+                    (response.result.meta.acpgate.seq.unwrap_or(session.cursor), Load::Done);
+                self.for_gateway.extend(session.is_cancelled.then(|| cancel(id)));
             }
-            (None, None) => {}
-            (_, Some("session_not_found")) => drop(self.sessions.remove(id)),
+            (Some(_), Some("session_not_found")) => drop(self.sessions.remove(id)),
             // The gateway has less than the editor has seen, as after a power cut.
             (Some(session), Some("invalid_params")) if session.cursor > 0 => {
                 eprintln!("acpgate: the gateway has lost the last events of session {id}");
-                session.cursor = 0;
+                (session.cursor, session.load) = (0, Load::Done);
                 self.for_gateway.push(own_request(
                     id,
                     "session/resume",
                     session.params_for(id, None),
                 ));
-                return Ok(());
             }
-            _ => bail!("a session could not be attached again: {}", response.error["message"]),
+            (Some(session), Some(_)) => session.load = Load::Failed,
+            (None, reason) => self.is_attached |= reason.is_none(),
         }
-        self.unattached = self.unattached.saturating_sub(1);
-        Ok(())
     }
 
-    /// The socket is gone. What is now due to the gateway is for the next.
     pub(super) fn on_drop(&mut self) {
+        (self.is_connected, self.is_attached) = (false, false);
         self.partial.clear();
-        let lost = "the connection was lost, and the request may or may not have been carried out";
+        self.for_gateway.clear();
+        let lost = connection_lost(
+            "the connection was lost, and the request may or may not have been carried out",
+        );
         for request in self.requests.extract_if(.., |request| !is_repeatable(request)) {
-            self.for_editor.extend([&failure(&request.message, &connection_lost(lost)), "\n"]);
+            self.for_editor.extend([&failure(&request.message, &lost), "\n"]);
         }
+    }
 
-        let is_loading =
-            |id: &str| self.requests.iter().any(|request| request.is("session/load", id));
-        let loads = self.sessions.iter().filter(|(id, _)| !is_loading(id));
-        let loads = loads.map(|(id, session)| {
-            own_request(id, "session/load", session.params_for(id, Some(session.cursor)))
-        });
-        let initialize =
-            self.initialize.iter().map(|params| own_request("", "initialize", params.clone()));
-        self.for_gateway = initialize.chain(loads).collect();
-        self.unattached = self.for_gateway.len();
-
-        for request in &mut self.requests {
-            (request.is_repeat, request.refusal) = (true, None);
-            let loading = self
-                .sessions
-                .iter()
-                .find(|(id, session)| request.is("session/load", id) && session.cursor > 0);
-            if let Some((_, session)) = loading {
-                extension(&mut request.message["params"])["after"] = session.cursor.into();
+    /// There is a new socket. The gateway takes messages in order, so none waits for an answer.
+    pub(super) fn on_connect(&mut self) {
+        self.is_connected = true;
+        let meanwhile = self.take_for_gateway();
+        self.for_gateway
+            .extend(self.initialize.clone().map(|params| own_request("", "initialize", params)));
+        for (id, session) in &mut self.sessions {
+            match self.requests.iter_mut().find(|request| request.is("session/load", id)) {
+                Some(load) if session.cursor > 0 => {
+                    extension(&mut load.message["params"])["after"] = session.cursor.into()
+                }
+                Some(_) => {}
+                None => self.for_gateway.push(session.load_again(id)),
             }
+        }
+        for request in &mut self.requests {
+            (request.sockets, request.refusal) = (request.sockets + 1, None);
             self.for_gateway.push(request.message.to_string());
             self.for_gateway
                 .extend(request.is_withdrawn.then(|| cancel_request(&request.message["id"])));
         }
+        self.for_gateway.extend(meanwhile);
     }
 
     /// Some seconds have passed on a socket that lives.
     pub(super) fn on_tick(&mut self) {
+        let failed = self.sessions.iter_mut().filter(|(_, session)| session.load == Load::Failed);
+        self.for_gateway.extend(failed.map(|(id, session)| session.load_again(id)));
+
         let is_stale = |request: &mut Request| {
             request.refusal.as_mut().is_some_and(|(_, ticks)| {
                 *ticks += 1;
@@ -358,8 +386,8 @@ impl Ledger {
         }
     }
 
-    /// Gives up what would otherwise be sent, and refused, on every socket.
-    fn drop_largest(&mut self, error: &Value) {
+    /// The socket was closed over a message's size. That one would be refused on every other too.
+    pub(super) fn on_too_large(&mut self) {
         let answers = self
             .questions
             .values_mut()
@@ -370,7 +398,7 @@ impl Ledger {
         let sizes = self.requests.iter().map(|request| request.message.to_string().len()).zip(0..);
         if let Some((_, at)) = sizes.filter(|(size, _)| *size > SMALL).max() {
             let request = self.requests.remove(at);
-            self.tell_editor(&failure(&request.message, error));
+            self.tell_editor(&failure(&request.message, &too_large()));
         }
     }
 
@@ -380,14 +408,19 @@ impl Ledger {
 }
 
 impl Session {
-    fn new(params: &Value, cursor: u64) -> Self {
-        Self { params: params.clone(), cursor, is_in_turn: false, is_cancelled: false }
+    fn new(params: &Value, cursor: u64, load: Load) -> Self {
+        Self { params: params.clone(), cursor, load, is_in_turn: false, is_cancelled: false }
     }
 
     /// Follows its state. The end of a turn is always reported with one that is outside any.
     fn note(&mut self, state: &str) {
         self.is_in_turn = matches!(state, "running" | "waiting");
         self.is_cancelled &= self.is_in_turn;
+    }
+
+    fn load_again(&mut self, id: &str) -> String {
+        self.load = Load::Sent;
+        own_request(id, "session/load", self.params_for(id, Some(self.cursor)))
     }
 
     fn params_for(&self, id: &str, after: Option<u64>) -> Value {

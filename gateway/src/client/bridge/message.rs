@@ -1,7 +1,10 @@
 //! The little that the bridge reads of messages, and writes into them.
 
 use std::borrow::Cow;
+use std::sync::LazyLock;
 
+use agent_client_protocol::Error;
+use regex::{Captures, Regex};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -41,6 +44,7 @@ pub(super) struct Meta {
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct Tag {
     pub(super) seq: Option<u64>,
+    pub(super) replayed: bool,
     pub(super) more: bool,
     pub(super) turn_id: Option<String>,
     pub(super) state: Option<String>,
@@ -91,6 +95,23 @@ pub(super) fn own_request(session: &str, method: &str, params: Value) -> String 
         .to_string()
 }
 
+pub(super) fn cancel(session: &str) -> String {
+    json!({ "jsonrpc": "2.0", "method": "session/cancel", "params": { "sessionId": session } })
+        .to_string()
+}
+
+pub(super) fn cancelled(prompt: &Value) -> String {
+    json!({ "jsonrpc": "2.0", "id": prompt["id"], "result": { "stopReason": "cancelled" } })
+        .to_string()
+}
+
+pub(super) fn too_large() -> Value {
+    json!(
+        Error::new(-32600, "the message is too large for the gateway")
+            .data(json!({ "reason": "message_too_large" }))
+    )
+}
+
 pub(super) fn cancel_request(id: &Value) -> String {
     json!({ "jsonrpc": "2.0", "method": "$/cancel_request", "params": { "requestId": id } })
         .to_string()
@@ -98,11 +119,23 @@ pub(super) fn cancel_request(id: &Value) -> String {
 
 pub(super) fn connection_lost(why: &str) -> Value {
     json!(
-        agent_client_protocol::Error::new(-32603, format!("acpgate: {why}"))
-            .data(json!({ "reason": "connection_lost" }))
+        Error::new(-32603, format!("acpgate: {why}")).data(json!({ "reason": "connection_lost" }))
     )
 }
 
 pub(super) fn failure(request: &Value, error: &Value) -> String {
     json!({ "jsonrpc": "2.0", "id": request["id"], "error": error }).to_string()
+}
+
+/// Reads a message, or gives null. JavaScript writes half a surrogate pair where it has cut a text,
+/// which no Rust string can hold, so that becomes U+FFFD.
+pub(in crate::client) fn parse(json: &str) -> Value {
+    static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(?i)\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)|\\.")
+            .expect("the pattern is valid")
+    });
+    let mend = |escape: &Captures| escape.get(1).map_or(&escape[0], |_| r"\ufffd").to_owned();
+    serde_json::from_str(json)
+        .or_else(|_| serde_json::from_str(&ESCAPE.replace_all(json, mend)))
+        .unwrap_or_default()
 }

@@ -10,10 +10,12 @@ use anyhow::{Error, Result, anyhow};
 use futures_util::stream::SplitStream;
 use futures_util::{SinkExt, StreamExt};
 use tokio::sync::{Notify, mpsc};
-use tokio::time::{Instant, interval, sleep};
+use tokio::time::{Instant, interval, timeout};
 use tokio_tungstenite::tungstenite::Message;
+use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 
 use ledger::Ledger;
+pub(super) use message::parse;
 
 use super::remote::{Failure, Remote, SILENCE, Socket};
 use crate::terminal::inert_line;
@@ -81,6 +83,7 @@ impl Bridge {
                     if std::mem::take(&mut is_mentioned) {
                         eprintln!("acpgate: connected again");
                     }
+                    self.ledger.get_mut().on_connect();
                     let Ending::Lost(error) = self.carry(socket).await else { return Ok(()) };
                     if self.ledger.get_mut().is_attached() {
                         (since, pause) = (Instant::now(), FIRST_PAUSE);
@@ -103,11 +106,21 @@ impl Bridge {
             {
                 eprintln!("acpgate: {}; trying again", inert_line(&format!("{error:#}")));
             }
-            deliver(&self.ledger, &self.down).await;
             // After a restart, a gateway's clients should not all come back at once.
-            sleep(pause.mul_f32(rand::random_range(0.5..1.0))).await;
+            timeout(pause.mul_f32(rand::random_range(0.5..1.0)), self.serve_alone()).await.ok();
             pause = MAX_PAUSE.min(2 * pause);
         }
+    }
+
+    /// Listens to the editor while there is no socket, so that it can take back what has not gone.
+    async fn serve_alone(&mut self) {
+        while deliver(&self.ledger, &self.down).await
+            && self.ledger.get_mut().has_room()
+            && let Some(line) = self.up.recv().await
+        {
+            self.ledger.get_mut().on_editor(line);
+        }
+        std::future::pending().await
     }
 
     /// The two directions are independent, so an editor that is slow to read can still cancel.
@@ -154,11 +167,19 @@ async fn downward(
         };
         let mut ledger = ledger.borrow_mut();
         let taken = batch.into_iter().try_for_each(|message| match message? {
-            Message::Text(text) => ledger.on_gateway(&text),
-            Message::Close(frame) => Err(anyhow!(
-                "the gateway closed the connection: {}",
-                frame.map(|frame| frame.reason).unwrap_or_default()
-            )),
+            Message::Text(text) => {
+                ledger.on_gateway(&text);
+                Ok(())
+            }
+            Message::Close(frame) => {
+                if frame.as_ref().is_some_and(|frame| frame.code == CloseCode::Size) {
+                    ledger.on_too_large();
+                }
+                Err(anyhow!(
+                    "the gateway closed the connection: {}",
+                    frame.map(|frame| frame.reason).unwrap_or_default()
+                ))
+            }
             _ => Ok(()),
         });
         if let Err(error) = taken {

@@ -15,7 +15,7 @@ use url::Url;
 use question::Questions;
 use screen::Screen;
 
-use super::bridge::{Bridge, Editor};
+use super::bridge::{Bridge, Editor, parse};
 use super::remote::{Options, Remote};
 
 /// The ids of the three requests.
@@ -63,6 +63,8 @@ pub(crate) fn run(mut arguments: Arguments) -> Result<ExitCode> {
         due: VecDeque::new(),
         screen: Screen::new(arguments.json),
         questions: Questions::new(arguments.yes),
+        turn_id: hex::encode(rand::random::<[u8; 16]>()),
+        is_own_turn: false,
         is_prompted: false,
         is_interrupted: false,
         arguments,
@@ -84,6 +86,9 @@ struct Turn {
     due: VecDeque<Value>,
     screen: Screen,
     questions: Questions,
+    turn_id: String,
+    /// Until its own begins, what comes is of other people's turns, and theirs to answer.
+    is_own_turn: bool,
     is_prompted: bool,
     is_interrupted: bool,
 }
@@ -118,8 +123,7 @@ impl Turn {
                 }
                 lines = self.editor.down.recv() => {
                     for line in lines.context("the connection has ended")?.lines() {
-                        // Only an agent's own message can be nested too deeply to read.
-                        if let Some(status) = self.on_message(serde_json::from_str(line).unwrap_or_default())? {
+                        if let Some(status) = self.on_message(parse(line))? {
                             return Ok(status);
                         }
                     }
@@ -133,6 +137,8 @@ impl Turn {
     fn on_message(&mut self, message: Value) -> Result<Option<u8>> {
         let (id, params) = (&message["id"], &message["params"]);
         match message["method"].as_str() {
+            Some("_acpgate/state") => self.is_own_turn |= params["turnId"] == *self.turn_id,
+            Some(_) if !self.is_own_turn => {}
             Some("session/update") => self.screen.update(&params["update"])?,
             Some("session/request_permission") => self.questions.push(message),
             Some("$/cancel_request") => self.questions.withdraw(&params["requestId"]),
@@ -169,8 +175,8 @@ impl Turn {
                     response["result"]["sessionId"].as_str().unwrap_or_default().into()
                 });
                 self.screen.begin(id)?;
-                let params =
-                    json!({ "sessionId": id, "prompt": [{ "type": "text", "text": prompt }] });
+                let meta = json!({ "acpgate": { "turnId": self.turn_id } });
+                let params = json!({ "sessionId": id, "prompt": [{ "type": "text", "text": prompt }], "_meta": meta });
                 self.request(PROMPT, "session/prompt", params);
                 self.is_prompted = true;
             }

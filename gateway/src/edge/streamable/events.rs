@@ -76,11 +76,11 @@ impl Events {
                     batch.push(&message);
                     self.write(batch, http).await?;
                 }
-                Item::Updates(session, mut updates) => {
-                    while !updates.is_empty() && Instant::now() < self.expires {
+                Item::Updates(mut updates) => {
+                    while !updates.seqs.is_empty() && Instant::now() < self.expires {
                         let (mut batch, connection) = (self.batch(), &self.stream.named.connection);
-                        let repeated = connection
-                            .repeat(session, &mut updates, |message, _| batch.push(message));
+                        let repeated =
+                            connection.repeat(&mut updates, |message, _| batch.push(message));
                         let Some(_share) = repeated.await else {
                             // The session has been deleted, so this connection can never be whole again.
                             connection.close();
@@ -88,7 +88,7 @@ impl Events {
                         };
                         self.write(batch, http).await?;
                     }
-                    if !updates.is_empty() {
+                    if !updates.seqs.is_empty() {
                         return Err(cut_short());
                     }
                 }

@@ -4,9 +4,8 @@
 //! bytes here however long it is. Other messages are kept whole.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 
-use acpgate_runtime::{SessionId, Source};
+use acpgate_runtime::{Source, Updates};
 
 /// Past this, the oldest is forgotten.
 const MAX_KEPT: usize = 256 * 1024;
@@ -24,14 +23,14 @@ pub(super) struct Sent {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Item {
-    Updates(SessionId, Range<u64>),
+    Updates(Updates),
     Message(Box<[u8]>),
 }
 
 impl Item {
     fn events(&self) -> u64 {
         match self {
-            Self::Updates(_, updates) => updates.end - updates.start,
+            Self::Updates(Updates { seqs, .. }) => seqs.end - seqs.start,
             Self::Message(_) => 1,
         }
     }
@@ -46,12 +45,13 @@ impl Sent {
     pub(super) fn push(&mut self, message: &[u8], source: Source) {
         self.last += 1;
         let item = match (source, self.items.back_mut()) {
-            (Source::Update(session, seq), Some(Item::Updates(same, run)))
-                if (*same, run.end) == (session, seq) =>
+            (Source::Update(next), Some(Item::Updates(run)))
+                if (run.session, run.seqs.end, run.is_replayed)
+                    == (next.session, next.seqs.start, next.is_replayed) =>
             {
-                return run.end += 1;
+                return run.seqs.end = next.seqs.end;
             }
-            (Source::Update(session, seq), _) => Item::Updates(session, seq..seq + 1),
+            (Source::Update(first), _) => Item::Updates(first),
             // Of a message that is too large to keep, enough is taken to push everything out.
             (Source::Other, _) => Item::Message(message[..message.len().min(MAX_KEPT)].into()),
         };
@@ -72,8 +72,8 @@ impl Sent {
             let skipped = skip.min(item.events());
             skip -= skipped;
             (skipped < item.events()).then(|| match item {
-                Item::Updates(session, run) => {
-                    Item::Updates(*session, run.start + skipped..run.end)
+                Item::Updates(run) => {
+                    Item::Updates(Updates { seqs: run.seqs.start + skipped..run.seqs.end, ..*run })
                 }
                 Item::Message(_) => item.clone(),
             })
@@ -88,12 +88,13 @@ mod tests {
 
     #[test]
     fn a_stream_goes_on_from_any_event_that_is_not_forgotten() {
-        let (mut sent, session) = (Sent::default(), SessionId::random());
-        (5..100_005).for_each(|seq| sent.push(b"", Source::Update(session, seq)));
+        let (mut sent, session) = (Sent::default(), acpgate_runtime::SessionId::random());
+        let updates = |seqs| Updates { session, seqs, is_replayed: false };
+        (5..100_005).for_each(|seq| sent.push(b"", Source::Update(updates(seq..seq + 1))));
         sent.push(b"response", Source::Other);
         let response = Item::Message((*b"response").into());
 
-        assert_eq!(sent.after(2).unwrap(), [Item::Updates(session, 7..100_005), response.clone()]);
+        assert_eq!(sent.after(2).unwrap(), [Item::Updates(updates(7..100_005)), response.clone()]);
         assert_eq!(sent.after(100_000).unwrap(), [response]);
         assert_eq!((sent.after(100_001), sent.after(100_002)), (Some(vec![]), None));
 

@@ -89,7 +89,8 @@ impl Driver {
             Some(recovery) => serde_json::from_slice(&recovery.state).ok(),
             None => Some(Checkpoint::default()),
         };
-        let Some(saved) = &self.checkpoint else { return Ok(recovery) };
+        let stand_in = Checkpoint::of_open_turn(head);
+        let saved = self.checkpoint.as_ref().unwrap_or(&stand_in);
         self.machine.restore(saved);
         let mut seq = 1;
         while let Some(needed) = saved.next_needed(seq).filter(|needed| *needed <= head.seq) {
@@ -118,7 +119,7 @@ impl Driver {
                     "this version of acpgate cannot go on where the last one stopped",
                 )
             }
-            _ if self.machine.is_ready() || self.machine.has_lost_turn() => {
+            _ if self.machine.is_ready() || self.checkpoint.is_none() => {
                 lost(Reason::AgentExited, "the agent's sandbox has stopped")
             }
             _ => Event::Tick,

@@ -110,7 +110,7 @@ impl Driver {
 
             match self.wait(inbox, timer.as_mut(), stopped.as_mut()).await {
                 Wake::Shutdown if self.all.hands_over.load(Ordering::Relaxed) => {
-                    return Some(self.hand_over());
+                    return Some(Box::pin(self.hand_over()).await);
                 }
                 Wake::Deadline if self.retire(inbox) => return None,
                 wake => {
@@ -156,7 +156,10 @@ impl Driver {
     }
 
     /// Stops as if the gateway had been killed, so that the next one goes on from the checkpoint.
-    fn hand_over(&mut self) -> Error {
+    async fn hand_over(&mut self) -> Error {
+        if self.is_behind {
+            self.take_step().await.ok();
+        }
         if let Some(running) = self.agent.as_ref().filter(|_| self.machine.is_ready()) {
             running.agent.sandbox.leave();
         }

@@ -13,10 +13,10 @@ use super::questions::Question;
 use super::queue::{Prompt, Waiting};
 use super::timers::{Deadline, Timer};
 use super::turn::{Cut, Turn};
-use super::{Machine, Phase};
+use super::{Machine, Phase, Response};
 use crate::acp::schema::{Notice, NoticeSeverity};
-use crate::acp::{Frame, Update, write};
-use crate::journal::{self, Kind, Page, Sender, TurnOutcome};
+use crate::acp::{Frame, Update};
+use crate::journal::{self, Head, Kind, Page, Sender};
 use crate::{Error, Reason};
 
 /// The default is that of a session that is asleep.
@@ -33,13 +33,14 @@ pub(crate) struct Checkpoint {
 struct SavedAgent {
     requests: u64,
     muted: bool,
+    is_guarded: bool,
     retires_at: Option<Deadline>,
     questions: BTreeMap<u64, Arc<Question>>,
     /// The first entry about a tool call that has not ended.
     tool_calls: Option<u64>,
 }
 
-#[derive(Debug, PartialEq, Deserialize, Serialize)]
+#[derive(Debug, Default, PartialEq, Deserialize, Serialize)]
 struct SavedTurn {
     /// Its `Prompt` entry.
     seq: u64,
@@ -52,6 +53,12 @@ struct SavedTurn {
 }
 
 impl Checkpoint {
+    /// Stands in for one that cannot be read, so that the turn which the journal has open can be ended.
+    pub(crate) fn of_open_turn(head: Head) -> Self {
+        let turn = head.open_turn.map(|seq| SavedTurn { seq, ..SavedTurn::default() });
+        Self { turn, ..Self::default() }
+    }
+
     /// The first entry at or after `seq` that [`Machine::recall`] needs.
     pub(crate) fn next_needed(&self, seq: u64) -> Option<u64> {
         let held = self.turn.iter().filter(|turn| turn.sent.is_none()).map(|turn| turn.seq);
@@ -69,6 +76,7 @@ impl Machine {
         let agent = self.is_ready().then(|| SavedAgent {
             requests: self.requests,
             muted: self.muted,
+            is_guarded: self.is_guarded,
             retires_at: self.retires_at.map(Deadline),
             questions: self.questions.clone(),
             tool_calls: self.tool_calls.since(),
@@ -90,14 +98,15 @@ impl Machine {
         if let Some(agent) = &saved.agent {
             self.phase = Phase::Ready;
             self.agent_id_json = json!(self.memory.agent_session).to_string();
-            (self.requests, self.muted) = (agent.requests, agent.muted);
+            (self.requests, self.muted, self.is_guarded) =
+                (agent.requests, agent.muted, agent.is_guarded);
             self.retires_at = agent.retires_at.map(|at| at.0);
             self.questions = agent.questions.clone();
             self.set_question_timer();
         }
         if let Some(turn) = &saved.turn {
             self.timers.set(Timer::Turn, turn.deadline.map(|at| at.0));
-            self.turn = turn.sent.map(|id| turn.restored(Delivery::Sent(id)));
+            self.turn = turn.sent.map(|id| turn.restored(turn.sender.clone(), Delivery::Sent(id)));
         }
         self.reported = self.state();
     }
@@ -112,7 +121,8 @@ impl Machine {
             };
             match (entry.kind, &saved.turn) {
                 (Kind::Prompt, Some(turn)) if turn.seq == entry.seq && turn.sent.is_none() => {
-                    self.turn = prompt().map(|(_, frame)| turn.restored(Delivery::Held(frame)));
+                    self.turn = prompt()
+                        .map(|(sender, frame)| turn.restored(sender, Delivery::Held(frame)));
                 }
                 (Kind::Queued, _) if saved.queue.contains(&entry.seq) => {
                     self.queue.extend(prompt().map(|(sender, frame)| Prompt {
@@ -133,11 +143,6 @@ impl Machine {
         }
     }
 
-    /// Whether the journal has an open turn that no readable checkpoint told of.
-    pub(crate) fn has_lost_turn(&self) -> bool {
-        self.turn.is_none() && self.head.open_turn.is_some()
-    }
-
     /// The agent gets its full time again, since it may not have been heard, or have heard a cancel.
     pub(super) fn on_adopted(&mut self) {
         let lifecycle = &self.spec.lifecycle;
@@ -145,30 +150,31 @@ impl Machine {
         self.timers.set(Timer::Lifetime, self.retires_at);
         self.timers
             .set(Timer::CancelGrace, self.is_cut().then(|| self.now + lifecycle.cancel_grace));
-        // The policy may be stricter than the last gateway's.
+        // The policy may be stricter than the last gateway's. Only a new agent is sure to keep to it.
+        if self.spec.permissions.need_asking() && !self.is_guarded {
+            self.retires_at = Some(self.now);
+        }
         self.guard_mode();
     }
 
     pub(super) fn on_not_adopted(&mut self, error: &Error) {
         let message = format!("the gateway was restarted, and {}", error.message);
         let error = Error { message, ..error.clone() };
-        if self.has_lost_turn() {
-            self.record_turn_end(
-                Sender::default(),
-                TurnOutcome::Error(write::error_object(&error)),
-            );
-        } else if self.turn.is_none() && error.reason == Reason::AgentIncompatible {
+        if self.turn.is_none() && error.reason == Reason::AgentIncompatible {
             let text = format!("The session was put to sleep: {}.", error.message);
             self.record(Kind::Notice, journal::json(&Notice::new(NoticeSeverity::Error, text)));
         }
+        // The last gateway may have failed these already, without being able to store that.
+        self.fail_queue(&error.clone().retry_after(Duration::ZERO));
         self.stop_agent(&error);
+        self.end_turn(Response::Error(error.clone()));
         self.step.loss = Some(error);
     }
 }
 
 impl SavedTurn {
-    fn restored(&self, delivery: Delivery) -> Turn {
-        let waiting = Waiting { sender: self.sender.clone(), tickets: Vec::new() };
+    fn restored(&self, sender: Sender, delivery: Delivery) -> Turn {
+        let waiting = Waiting { sender, tickets: Vec::new() };
         Turn { waiting, delivery, cut: self.cut, time_left: self.time_left }
     }
 }

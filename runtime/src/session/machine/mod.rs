@@ -89,6 +89,8 @@ pub(crate) struct Machine {
     requests: u64,
     /// The agent has loaded its session and has had no prompt, so what it says is its replay.
     muted: bool,
+    /// The agent was set up to keep asking for permission.
+    is_guarded: bool,
     /// When the sandbox reaches `max_lifetime`.
     retires_at: Option<Instant>,
     model_failures: u32,
@@ -133,6 +135,7 @@ impl Machine {
             agent_id_json: String::new(),
             requests: 0,
             muted: false,
+            is_guarded: false,
             retires_at: None,
             model_failures: 0,
             stderr: Tail::default(),
@@ -352,7 +355,7 @@ impl Machine {
                 self.step.actions.push(Action::Erase(deletes));
             }
         } else if self.is_ready() && self.retires_at.is_some_and(|at| at <= self.now) {
-            self.stop_agent(&stopped("its sandbox reached max_lifetime"));
+            self.stop_agent(&stopped("its sandbox was due to be replaced"));
         }
     }
 

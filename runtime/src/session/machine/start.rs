@@ -185,7 +185,7 @@ impl Machine {
         self.phase = Phase::Ready;
         self.timers.stop(Timer::Start);
         self.agent_id_json = json!(self.memory.agent_session).to_string();
-        self.muted = self.memory.prompted;
+        (self.muted, self.is_guarded) = (self.memory.prompted, self.spec.permissions.need_asking());
         self.memory.failed_loads = 0;
         self.step.save = true;
 

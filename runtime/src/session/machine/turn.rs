@@ -91,6 +91,10 @@ impl Machine {
         let Some(turn) = self.turn.take() else { return };
         self.timers.stop(Timer::Turn);
         self.timers.stop(Timer::CancelGrace);
+        if turn.cut.is_some() {
+            // Agents do not report the end of the calls that they give up.
+            self.tool_calls = Default::default();
+        }
 
         let (response, outcome) = match (turn.cut, response) {
             (Some(Cut::TimedOut), _) => {
@@ -120,7 +124,7 @@ impl Machine {
         self.answer_prompt(turn.waiting, response, turn.delivery.sent().is_some());
     }
 
-    pub(super) fn record_turn_end(&mut self, sender: Sender, outcome: TurnOutcome) {
+    fn record_turn_end(&mut self, sender: Sender, outcome: TurnOutcome) {
         if let Some(turn) = self.head.open_turn {
             (self.reported, self.step.touched) = (self.state(), true);
             self.record(

@@ -32,7 +32,7 @@ pub(crate) struct Sqlite {
 impl Sqlite {
     pub(crate) fn open(path: &Path, max_log: u64) -> Result<Self> {
         let mut writer = connect(path).map_err(failure)?;
-        migrate(&mut writer)?;
+        migrate(&mut writer, MIGRATIONS)?;
         while queries::erase_some(&mut writer).map_err(failure)? {}
         let writer = Arc::new(Mutex::new(writer));
         Ok(Self {
@@ -59,18 +59,18 @@ fn connect(path: &Path) -> rusqlite::Result<Connection> {
     Ok(connection)
 }
 
-fn migrate(connection: &mut Connection) -> Result<()> {
+fn migrate(connection: &mut Connection, migrations: &[&str]) -> Result<()> {
     let transaction = connection.transaction().map_err(failure)?;
     let version: u32 =
         transaction.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failure)?;
-    let missing = MIGRATIONS.get(version as usize..).ok_or_else(|| {
+    let missing = migrations.get(version as usize..).ok_or_else(|| {
         Reason::StoreFailed
             .because(format!("the store has version {version}, so it needs a newer acpgate"))
     })?;
     missing
         .iter()
         .try_for_each(|migration| transaction.execute_batch(migration))
-        .and_then(|()| transaction.pragma_update(None, "user_version", MIGRATIONS.len() as u32))
+        .and_then(|()| transaction.pragma_update(None, "user_version", migrations.len() as u32))
         .and_then(|()| transaction.commit())
         .map_err(failure)
 }
@@ -155,6 +155,19 @@ mod tests {
         max_log
     )
     .unwrap());
+
+    #[test]
+    fn each_migration_runs_once_and_one_that_fails_changes_nothing() {
+        let mut db = Connection::open_in_memory().unwrap();
+        let steps =
+            ["CREATE TABLE t (a); INSERT INTO t VALUES (1)", "UPDATE t SET a = a + 1", "nonsense"];
+        migrate(&mut db, &steps[..1]).unwrap();
+        migrate(&mut db, &steps).unwrap_err();
+        for _ in 0..2 {
+            migrate(&mut db, &steps[..2]).unwrap();
+        }
+        assert_eq!(db.query_one("SELECT a FROM t", [], |row| row.get(0)), Ok(2));
+    }
 
     #[test]
     fn a_store_from_a_newer_release_is_refused() {

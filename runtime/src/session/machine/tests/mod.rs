@@ -194,8 +194,8 @@ impl Rig {
     }
 
     /// Replaces the machine with one that has only what was stored. Its clients' requests are lost.
-    fn restart(&mut self, is_sandbox_alive: bool) {
-        let (old, saved) = (&self.machine, self.machine.checkpoint());
+    fn restore(&mut self, saved: &Checkpoint) {
+        let old = &self.machine;
         let mut new = Machine::new(
             old.id,
             old.spec.clone(),
@@ -204,14 +204,18 @@ impl Rig {
             self.head,
             self.now,
         );
-        new.restore(&saved);
+        new.restore(saved);
         let is_needed =
             |page: &&Page| saved.next_needed(page.first).is_some_and(|seq| seq <= page.head.seq);
-        self.pages.iter().filter(is_needed).for_each(|page| new.recall(&saved, page));
-        assert_eq!(new.checkpoint(), saved, "a checkpoint restores whole");
-
+        self.pages.iter().filter(is_needed).for_each(|page| new.recall(saved, page));
         (self.has_sandbox, self.idle, self.machine) = (new.is_ready(), None, new);
         self.responses.retain(|_, response| response.is_some());
+    }
+
+    fn restart(&mut self, is_sandbox_alive: bool) {
+        let saved = self.machine.checkpoint();
+        self.restore(&saved);
+        assert_eq!(self.machine.checkpoint(), saved, "a checkpoint restores whole");
         self.handle(match (self.has_sandbox, is_sandbox_alive) {
             (true, true) => Event::Adopted,
             (true, false) => Event::NotAdopted(Reason::AgentExited.because("it has stopped")),

@@ -178,26 +178,18 @@ fn a_prompt_that_no_agent_had_yet_goes_to_the_next_gateways_and_one_that_was_sen
     rig.restart(true);
     rig.start_agent();
     rig.restart(false);
+    assert_eq!((rig.prompt_as(100), rig.machine.state()), (None, State::Asleep));
+    rig.prompt_as(101);
     rig.start_agent();
     assert_eq!(rig.prompts_sent, ["100", "101"]);
-    assert_eq!(rig.prompt_as(100), None);
 }
 
 #[test]
-fn a_turn_that_no_readable_checkpoint_tells_of_is_ended() {
+fn a_turn_that_no_readable_checkpoint_tells_of_is_ended_and_never_runs_again() {
     let mut rig = Rig::ready();
-    rig.prompt();
-    let old = &rig.machine;
-    rig.machine = Machine::new(
-        old.id,
-        old.spec.clone(),
-        old.limits.clone(),
-        old.memory.clone(),
-        rig.head,
-        rig.now,
-    );
-    rig.has_sandbox = false;
-    assert!(rig.machine.has_lost_turn());
+    rig.prompt_as(100);
+    rig.restore(&Checkpoint::of_open_turn(rig.head));
     rig.handle(Event::NotAdopted(Reason::AgentIncompatible.because("it is too new")));
     assert_eq!(rig.journal.last().unwrap().1["error"]["data"]["reason"], "agent_incompatible");
+    assert_eq!(rig.prompt_as(100), None);
 }
