@@ -5,7 +5,7 @@ set -euo pipefail
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 CACHE=$ROOT/.cache
 TARGET=${CARGO_TARGET_DIR:-$ROOT/target}
-PATH=$CACHE/node/bin:$PATH:/usr/sbin:/sbin
+PATH=$CACHE/node/bin:$PATH:$CACHE/deny/bin:/usr/sbin:/sbin
 # Short, because the daemon's socket paths lie below it.
 DOCKER_DIR=/var/lib/acpgate-test-docker
 
@@ -60,6 +60,16 @@ install_interop() {
         python3 -c 'import ensurepip' 2>/dev/null || install_for no-ensurepip:python3-venv || return
         python3 -m venv "$CACHE/python" && "$CACHE/python/bin/pip" install -q -r "$from/requirements.txt" >&2 || return
         cp "$from/requirements.txt" "$CACHE/python/installed"
+    fi
+}
+
+install_cargo_deny() {
+    has cargo-deny && return
+    say "Installing cargo-deny into $CACHE/deny"
+    if has micromamba; then
+        micromamba create -q -y -p "$CACHE/deny" -c conda-forge cargo-deny >&2
+    else
+        cargo install --locked --root "$CACHE/deny" cargo-deny
     fi
 }
 

@@ -7,6 +7,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use etcetera::BaseStrategy;
 use serde::{Deserialize, Serialize};
 use url::{Host, Url};
 
@@ -78,5 +79,5 @@ pub(crate) fn address(url: &Url) -> Option<SocketAddr> {
 }
 
 fn folder() -> Option<PathBuf> {
-    Some(dirs::state_dir()?.join("acpgate/gateways"))
+    Some(etcetera::choose_base_strategy().ok()?.state_dir()?.join("acpgate/gateways"))
 }

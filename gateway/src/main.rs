@@ -66,6 +66,9 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         config: PathBuf,
     },
+    /// Print the method and path of each route
+    #[command(hide = true)]
+    Routes,
     /// The built-in agent, which the gateway runs in a sandbox
     #[command(hide = true)]
     DemoAgent,
@@ -82,7 +85,7 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Serve { config } => serve::run(Config::load(config.as_deref())?)?,
+        Command::Serve { config } => serve::run(config)?,
         Command::Run(arguments) => return client::run::run(arguments),
         Command::Connect(arguments) => client::connect::run(arguments)?,
         Command::Token { tenant, subject, scope, ttl, config } => {
@@ -95,6 +98,9 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Check { config } => {
             Config::load(Some(&config))?;
             println!("{} is valid", config.display());
+        }
+        Command::Routes => {
+            edge::ROUTES.iter().for_each(|(method, path, _)| println!("{method} {path}"))
         }
         Command::DemoAgent => demo::run()?,
     }

@@ -3,13 +3,15 @@
 use std::fmt::Write;
 use std::io::IsTerminal;
 use std::net::TcpListener;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use acpgate_runtime::{Options, Runtime, Stop};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use arc_swap::ArcSwap;
 use rustix::process::{Resource, getrlimit, setrlimit};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tracing::level_filters::LevelFilter;
@@ -17,7 +19,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::auth::Tokens;
-use crate::config::Config;
+use crate::config::{Config, Live};
 use crate::data_dir::DataDir;
 use crate::directory::Listing;
 use crate::edge::Edge;
@@ -27,7 +29,8 @@ use crate::egress;
 const STOP_STAGE: Duration = Duration::from_secs(5);
 const EGRESS_BACKLOG: usize = 64;
 
-pub(crate) fn run(config: Config) -> Result<()> {
+pub(crate) fn run(path: Option<PathBuf>) -> Result<()> {
+    let config = Config::load(path.as_deref())?;
     start_logging()?;
     // Every sandbox and every client takes descriptors.
     let mut files = getrlimit(Resource::Nofile);
@@ -35,12 +38,13 @@ pub(crate) fn run(config: Config) -> Result<()> {
     setrlimit(Resource::Nofile, files).ok();
 
     let threads = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
-    let result = threads.block_on(async { tokio::spawn(serve(config)).await? });
+    let result = threads.block_on(async { tokio::spawn(serve(config, path)).await? });
     threads.shutdown_background();
     result
 }
 
-async fn serve(mut config: Config) -> Result<()> {
+async fn serve(config: Config, path: Option<PathBuf>) -> Result<()> {
+    let hangup = signal(SignalKind::hangup())?;
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut stop = std::pin::pin!(async move {
@@ -63,22 +67,23 @@ async fn serve(mut config: Config) -> Result<()> {
         data_dir: data_dir.path().into(),
         store_key: data_dir.store_key()?,
         backend: config.backend.clone(),
-        max_agents: config.max_agents,
         limits: config.limits.clone(),
-        agents: config.agents.clone(),
+        offering: config.offering.clone(),
         egress,
     });
     let runtime = tokio::select! {
         runtime = starting => Arc::new(runtime?),
         _ = &mut stop => return Ok(()),
     };
-    tokio::spawn(egress::serve(streams, std::mem::take(&mut config.routes), runtime.clone()));
-
     let listing = Listing::new(scheme, address, data_dir.path()).inspect_err(
         |error| tracing::info!(%error, "client commands will need this gateway's URL and a token"),
     );
     let greeting = greeting(&config, &url, &runtime)?;
-    let edge = Edge::start(listener, config, tokens, runtime.clone())?;
+    config.issuers.iter().for_each(|issuer| issuer.warm_up(&[]));
+    let live = Live::new(ArcSwap::from_pointee(config));
+    tokio::spawn(egress::serve(streams, live.clone(), runtime.clone()));
+    tokio::spawn(reload_forever(hangup, path, live.clone(), runtime.clone()));
+    let edge = Edge::start(listener, live, tokens, runtime.clone())?;
     tracing::info!(url, backend = %runtime.backend(), "listening");
     print!("{greeting}");
 
@@ -89,6 +94,37 @@ async fn serve(mut config: Config) -> Result<()> {
     timeout(STOP_STAGE, runtime.stop_sessions(stop)).await.ok();
     timeout(STOP_STAGE, async { tokio::join!(edge.stop(), runtime.settle()) }).await.ok();
     Ok(())
+}
+
+/// A configuration that is wrong leaves the old one in force.
+async fn reload_forever(
+    mut hangup: Signal,
+    path: Option<PathBuf>,
+    live: Live,
+    runtime: Arc<Runtime>,
+) {
+    while hangup.recv().await.is_some() {
+        let old = live.load_full();
+        let loaded =
+            tokio::task::block_in_place(|| Config::load(path.as_deref())).and_then(|new| match old
+                .needs_restart(&new)
+            {
+                Some(key) => bail!("a change of {key} needs a restart"),
+                None => Ok(new),
+            });
+        match loaded {
+            Ok(new) => {
+                new.issuers.iter().for_each(|issuer| issuer.warm_up(&old.issuers));
+                let offering = new.offering.clone();
+                live.store(new.into());
+                runtime.reconfigure(offering).await;
+                tracing::info!("the configuration was reloaded");
+            }
+            Err(error) => {
+                tracing::error!(error = format!("{error:#}"), "the old configuration is kept")
+            }
+        }
+    }
 }
 
 /// JSON lines on stderr, or plain ones for a terminal. `ACPGATE_LOG` sets the level.
@@ -112,7 +148,7 @@ fn start_logging() -> Result<()> {
 fn greeting(config: &Config, url: &str, runtime: &Runtime) -> Result<String> {
     let mut text =
         format!("acpgate is listening on {url}, with the {} backend.\n\n", runtime.backend());
-    for agent in &config.agents {
+    for agent in &config.offering.agents {
         writeln!(text, "  {}: {url}/agents/{}/acp", agent.name, agent.name)?;
     }
     for (preset, secret) in &config.skipped {
@@ -120,7 +156,7 @@ fn greeting(config: &Config, url: &str, runtime: &Runtime) -> Result<String> {
     }
 
     let program = std::env::current_exe()?;
-    let agent = config.default_agent.as_ref().unwrap_or(&config.agents[0].name);
+    let agent = config.default_agent.as_ref().unwrap_or(&config.offering.agents[0].name);
     let program = shell_words::quote(&program.to_string_lossy()).into_owned();
     writeln!(text, "\nTry:\n\n  {program} run --agent {agent} 'Say hello'\n")?;
     Ok(text)

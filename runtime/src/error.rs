@@ -33,7 +33,7 @@ pub enum Reason {
     AgentUnresponsive,
     TurnTimeout,
     ContextLost,
-    ModelUnreachable,
+    Unreachable,
     StoreFailed,
     ShuttingDown,
     Internal,

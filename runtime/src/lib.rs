@@ -9,8 +9,12 @@ mod agent;
 mod budget;
 mod connection;
 mod error;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
+mod hosts;
 mod id;
 mod journal;
+mod ledger;
 mod link;
 mod permission;
 mod pool;
@@ -20,14 +24,19 @@ mod session;
 pub mod settings;
 mod store;
 mod tail;
+mod tenant;
 
 pub use acp::{Frame, Invalid, error_response};
 pub use budget::{Budget, Share};
 pub use connection::{Connection, Lanes, Source, Updates};
 pub use error::{Context, Error, Reason, Result};
 pub use id::{ConnectionId, Owner, SandboxId, SessionId};
-pub use runtime::{Options, Runtime, Stop};
+pub use ledger::{Book, Tokens};
+pub use runtime::{Filter, MAX_NAME, Options, Runtime, Stop};
 pub use sandbox::{
     BackendChoice, BackendKind, EGRESS_PORT, EMPTY_IMAGE, Egress, HOME, ModelCall, Occupancy,
     WORKSPACE,
 };
+pub use session::account::{Account, CredentialChanges};
+pub use session::{Access, Grant};
+pub use tenant::{Caller, Purpose, Revocation, Revoked, Role};

@@ -7,7 +7,9 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
+pub use crate::hosts::Hosts;
 pub use crate::permission::{Asking, Permissions, Policy, Rule};
+pub use crate::tenant::{Layer, TenantSettings};
 use crate::{Error, Reason};
 
 /// The times that rule a session's life.
@@ -38,6 +40,9 @@ pub struct Lifecycle {
     /// How long a sandbox waits for a gateway that has gone.
     #[serde(with = "humantime_serde")]
     pub orphan_timeout: Duration,
+    /// How long after its last turn a session is deleted. Unset, it is kept.
+    #[serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    pub retention: Option<Duration>,
 }
 
 impl Default for Lifecycle {
@@ -51,12 +56,13 @@ impl Default for Lifecycle {
             turn_timeout: Duration::from_secs(2 * 60 * 60),
             max_lifetime: Duration::from_secs(24 * 60 * 60),
             orphan_timeout: Duration::from_secs(5 * 60),
+            retention: None,
         }
     }
 }
 
 /// The bounds on queues, buffers and disk use.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
     /// One message, either way.
@@ -153,9 +159,28 @@ pub struct AgentSpec {
     pub lifecycle: Lifecycle,
     pub permissions: Permissions,
     pub asking: Asking,
+    pub routes: Vec<RouteSpec>,
 }
 
 impl AgentSpec {
+    /// Differs between two specs if an agent that was started by one does not fit the other.
+    pub(crate) fn launch(&self) -> String {
+        let Lifecycle { heartbeat_timeout, orphan_timeout, .. } = self.lifecycle;
+        format!(
+            "{:?}",
+            (
+                &self.image,
+                &self.command,
+                &self.env,
+                &self.files,
+                &self.mounts,
+                self.resources,
+                heartbeat_timeout,
+                orphan_timeout
+            )
+        )
+    }
+
     /// An agent with the default settings, and none kept warm.
     pub fn new(name: &str, image: &str, command: impl IntoIterator<Item: Into<String>>) -> Self {
         Self {
@@ -172,8 +197,37 @@ impl AgentSpec {
             lifecycle: Lifecycle::default(),
             permissions: Permissions::default(),
             asking: Asking::default(),
+            routes: Vec::new(),
         }
     }
+}
+
+/// A named route, on which the gateway adds a credential.
+#[derive(Clone, Debug)]
+pub struct RouteSpec {
+    pub name: String,
+    /// These two have no `/` at their end.
+    pub outside: String,
+    pub inside: String,
+}
+
+impl RouteSpec {
+    /// Where a sandbox reaches `url` by this route, if it does.
+    pub(crate) fn lead(&self, url: &str) -> Option<String> {
+        let rest = url
+            .strip_prefix(&self.outside)
+            .filter(|rest| rest.is_empty() || rest.starts_with(['/', '?']))?;
+        Some(format!("{}{rest}", self.inside))
+    }
+}
+
+/// What a reload can change.
+#[derive(Clone)]
+pub struct Offering {
+    pub agents: Vec<AgentSpec>,
+    pub max_agents: usize,
+    /// By their names. The layer `default` lies under all others.
+    pub tenants: BTreeMap<String, Layer>,
 }
 
 /// A path of the host that a sandbox can see.

@@ -2,6 +2,7 @@
 //! `docs/performance.md` describes each row.
 
 mod client;
+mod flood;
 mod rows;
 mod server;
 mod usage;

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use crate::client::Client;
 use crate::server::{Contender, Server, Setup, serve};
-use crate::usage;
+use crate::{flood, usage};
 
 /// A chunk on the wire, with its envelope, is about this many bytes.
 const CHUNK_BYTES: usize = 380;
@@ -26,9 +26,10 @@ pub(crate) enum Trial {
     Stall,
     Model,
     Cold,
+    Flood,
 }
 
-type Figures = Vec<(&'static str, f64)>;
+pub(crate) type Figures = Vec<(&'static str, f64)>;
 
 impl Trial {
     pub(crate) async fn run(self, contender: Contender) -> Result<Figures> {
@@ -57,7 +58,8 @@ impl Trial {
                     first_chunk(&server, Duration::ZERO).await?,
                 )])
             }
-            (Self::Model | Self::Cold, _) => Ok(Vec::new()),
+            (Self::Flood, AcpgateWs) => flood::run(&start(Setup::default()).await?).await,
+            (Self::Model | Self::Cold | Self::Flood, _) => Ok(Vec::new()),
         }
     }
 }

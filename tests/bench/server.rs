@@ -13,6 +13,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use tokio::net::{TcpListener, TcpStream};
 
+use crate::flood::QUOTAS;
 use crate::usage;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
@@ -125,7 +126,8 @@ impl Server {
                      env = {{ START_MS = '{start_ms}', MODEL_URL = '{{model_url}}' }}
                      api = 'anthropic'
                      api_key.env = 'PATH'
-                     base_url = 'http://127.0.0.1:{model}'"
+                     base_url = 'http://127.0.0.1:{model}'
+                     {QUOTAS}"
                 ))
                 .await;
                 (server.endpoint, server.pids) =

@@ -49,7 +49,9 @@ async def connected(url):
 async def main(url, text):
     async with connected(url) as (agent, live):
         session = (await agent.new_session(cwd="/project", mcp_servers=[])).session_id
-        turn = await agent.prompt(session_id=session, prompt=[TextContentBlock(type="text", text=text)])
+        turn = await agent.prompt(
+            session_id=session, prompt=[TextContentBlock(type="text", text=text)]
+        )
     async with connected(url) as (agent, replayed):
         await agent.load_session(cwd="/project", session_id=session, mcp_servers=[])
     report = {"stopReason": turn.stop_reason, "live": live, "replayed": replayed}

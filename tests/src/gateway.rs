@@ -77,9 +77,13 @@ impl Installation {
     }
 
     pub fn token(&self, tenant: &str, subject: &str, ttl: &str) -> String {
+        self.token_for(tenant, subject, ttl, "sessions")
+    }
+
+    pub fn token_for(&self, tenant: &str, subject: &str, ttl: &str, scope: &str) -> String {
         let output = self
             .command("token")
-            .args(["--tenant", tenant, "--subject", subject, "--ttl", ttl])
+            .args(["--tenant", tenant, "--subject", subject, "--ttl", ttl, "--scope", scope])
             .output();
         let output = output.expect("acpgate runs");
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -191,6 +195,23 @@ impl Gateway {
 
     pub fn pid(&self) -> u32 {
         self.process.id()
+    }
+
+    /// Sends SIGHUP, and returns the line of the log that says what came of it.
+    pub async fn reload(&self) -> String {
+        let outcomes = || {
+            Vec::from_iter(
+                self.log()
+                    .lines()
+                    .filter(|line| line.contains(" configuration "))
+                    .map(String::from),
+            )
+        };
+        let before = outcomes().len();
+        kill_process(Pid::from_child(&self.process), Signal::HUP)
+            .expect("the gateway is our child");
+        crate::eventually("it has reloaded", async || outcomes().len() > before).await;
+        outcomes().remove(before)
     }
 
     /// Ends the gateway, and starts another on the same folder.

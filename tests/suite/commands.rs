@@ -113,6 +113,22 @@ fn check_names_the_file_the_line_and_the_key() {
             "1: permissions.rules[0]: \"exec\" is not one of",
         ),
         ("[permissions]\npolicy = 'never'".into(), "2: permissions.policy: unknown variant"),
+        (
+            "[[auth.issuers]]\naudience = 'a'\nissuer = 'http://id.example.com'".into(),
+            "3: auth.issuers.0.issuer: it must be an https URL",
+        ),
+        ("[tenants.a]\n\nmax_disk = 'lots'".into(), "3: tenants.a.max_disk: "),
+        (
+            "[tenants.a]\nagents = ['nobody']".into(),
+            "2: tenants.a.agents: no agent is named nobody",
+        ),
+        (
+            "[tenants.a]\nmodel_keys.demo = 'sk-pasted'".into(),
+            "2: tenants.a.model_keys.demo: give a secret as",
+        ),
+        ("[egress]\nproxy = 'sk-pasted:3128'".into(), "2: egress.proxy: it must be an http:// URL"),
+        (format!("{agent}allow_hosts = ['https://x']"), "4: agents.a.allow_hosts: "),
+        (format!("{agent}routes = ['x']"), "4: agents.a.routes: there is no [routes.x]"),
         ("default_agent = 'b'".into(), "1: default_agent: no agent"),
         ("[tls]\ncert = 'none.pem'\nkey = 'k'".into(), "2: tls.cert: cannot read"),
         ("[agents.a]\npreset = 'nope'".into(), "2: agents.a.preset: choose one of claude, demo"),

@@ -34,14 +34,9 @@ async fn a_turn_outlives_its_socket_and_a_load_gives_every_chunk_once_in_order()
 #[tokio::test]
 async fn a_client_that_stops_reading_during_200_mb_holds_nobody_up_and_catches_up() {
     let (gateway, mut stalled, session) = session("keepalive = '10m'").await;
-    let peak_mb = || {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", gateway.pid())).unwrap();
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-        peak.trim_end_matches("kB").trim().parse::<usize>().unwrap() / 1000
-    };
     let mut other = Client::connect(&gateway.endpoint("scripted"), WebSocket).await;
     other.load(&session).await.unwrap();
-    let before = peak_mb();
+    let before = peak_mb(&gateway);
     let turn = stalled.start_prompt(&session, &("big 200000\n".repeat(1000) + "stream 2000")).await;
 
     for client in [&mut other, &mut stalled] {
@@ -51,7 +46,11 @@ async fn a_client_that_stops_reading_during_200_mb_holds_nobody_up_and_catches_u
             size += client.said().concat().len();
         }
         assert_eq!(size, 200_000_000);
-        assert!(peak_mb() < before + 64, "it grew from {before} MB to {}", peak_mb());
+        assert!(
+            peak_mb(&gateway) < before + 64,
+            "it grew from {before} MB to {}",
+            peak_mb(&gateway)
+        );
     }
     assert_eq!(stalled.stop_reason(turn).await.unwrap(), "end_turn");
     assert_eq!(stalled.numbers(), Vec::from_iter(0..2000));

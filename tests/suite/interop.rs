@@ -134,7 +134,7 @@ async fn acpx_runs_a_session_through_connect() {
         let agent =
             format!("{} connect {}", gateway.program.display(), gateway.endpoint("scripted").url);
         run(command
-            .args(["--agent", &agent, "--approve-all", "--format", "quiet", "--ttl", "1"])
+            .args(["--agent", &agent, "--approve-all", "--format", "quiet", "--ttl", "60"])
             .args(arguments))
     };
     acpx(&["sessions", "new"]);

@@ -1,10 +1,12 @@
 //! Black-box tests of the `acpgate` binary. `scripts/test` provides what they need.
 //!
 //! They run on the backend that `ACPGATE_TEST_BACKEND` names. The modules `docker`, `pull`, `claude`,
-//! `interop` and `as_root` need more, so the script can leave them out by name.
+//! `tools`, `oidc`, `interop` and `as_root` need more, so the script can leave them out by name.
 
 #![allow(clippy::unwrap_used)]
 
+mod abuse;
+mod access;
 mod agents;
 mod as_root;
 mod auth;
@@ -15,16 +17,24 @@ mod connect;
 mod connections;
 mod docker;
 mod edge;
+mod egress;
+mod identity;
 mod interop;
 mod lifecycle;
 mod model_route;
+mod oidc;
 mod permissions;
 mod pool;
 mod protocol;
 mod pull;
 mod questions;
+mod quotas;
 mod reattach;
+mod reload;
 mod restart;
 mod run;
 mod streamable;
 mod support;
+mod tenants;
+mod tools;
+mod usage;

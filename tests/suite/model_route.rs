@@ -148,7 +148,7 @@ async fn a_model_that_keeps_failing_is_reported_while_the_agent_retries() {
     let (gateway, mut client, session) = route_to(&format!("http://127.0.0.1:{port}"), "").await;
     client.start_prompt(&session, &("model POST /v1/messages {}\n".repeat(2) + "hang")).await;
     client.until_said("HTTP/1.1 502").await;
-    client.until_said("The model keeps failing: the provider cannot be reached").await;
+    client.until_said("The model keeps failing: 127.0.0.1 cannot be reached").await;
     assert_has(session_log(&gateway, &session).await, "a model call failed");
 }
 

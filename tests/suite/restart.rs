@@ -127,7 +127,7 @@ async fn sandboxes_end_themselves_if_no_gateway_comes_and_their_turns_do_not_run
     gateway.end(Signal::KILL);
     eventually("every process is gone", async || gateway.processes().is_empty()).await;
 
-    gateway.configure("");
+    gateway.configure("lifecycle.orphan_timeout = '2s'");
     gateway.restart(Signal::KILL).await;
     let (mut client, _) = reload(&gateway, &session).await;
     let end = client.notifications("_acpgate/state").remove(0);

@@ -2,19 +2,25 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
-use acpgate_runtime::settings::{AgentSpec, Asking, Lifecycle, Mount, Permissions, Resources};
-use acpgate_runtime::{BackendKind, EGRESS_PORT, HOME};
-use anyhow::Result;
+use acpgate_runtime::settings::{
+    AgentSpec, Asking, Hosts, Lifecycle, Mount, Permissions, Resources,
+};
+use acpgate_runtime::{BackendKind, HOME};
+use anyhow::{Error, Result, anyhow};
 use bytesize::ByteSize;
 use serde::Deserialize;
 use toml::Table;
 use url::Url;
 
-use super::secret::Secret;
+use super::egress;
+use super::secret::{Secret, Text};
 use super::source::Source;
 use crate::demo;
-use crate::egress::{Api, MODEL_PATH, Route};
+use crate::egress::{
+    AgentRules, Api, Auth, MODEL_PATH, ModelRoute, NamedRoute, Outbound, Upstream,
+};
 
 /// A preset is the defaults of an agent's table.
 pub(super) const PRESETS: &[(&str, &str)] = &[
@@ -50,7 +56,14 @@ pub(super) struct AgentTable {
     api: Option<String>,
     pub(super) api_key: Option<Secret>,
     base_url: Option<Url>,
+    /// It has no key of the operator's, whatever its preset says.
+    tenant_keys_only: bool,
+    auth_header: Option<String>,
+    headers: BTreeMap<String, Text>,
+    models: Option<Vec<String>>,
     allow_provider_tools: bool,
+    allow_hosts: Hosts,
+    routes: Vec<String>,
     lifecycle: Lifecycle,
 }
 
@@ -61,6 +74,8 @@ pub(super) struct Shared<'a> {
     pub(super) lifecycle: Table,
     pub(super) backend: Option<BackendKind>,
     pub(super) permissions: &'a Permissions,
+    pub(super) routes: &'a BTreeMap<String, Arc<NamedRoute>>,
+    pub(super) outbound: &'a Outbound,
 }
 
 impl AgentTable {
@@ -76,19 +91,14 @@ impl AgentTable {
         Ok(table.try_into()?)
     }
 
-    pub(super) fn resolve(self, name: &str, shared: &Shared) -> Result<(AgentSpec, Option<Route>)> {
+    pub(super) fn resolve(self, name: &str, shared: &Shared) -> Result<(AgentSpec, AgentRules)> {
         let error = |key: &str, problem: &dyn std::fmt::Display| {
             shared.source.error(&["agents", name, key], problem)
         };
         let require = |holds: bool, key: &str, problem: &str| {
             if holds { Ok(()) } else { Err(error(key, &problem)) }
         };
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
-        if name.is_empty() || !name.chars().all(is_plain) {
-            return Err(shared
-                .source
-                .error(&["agents", name], "a name is made of letters, digits, - and _"));
-        }
+        super::check_name(&["agents", name], shared.source)?;
         require(!self.command.is_empty(), "command", "give a command or a preset")?;
         require(
             self.image.is_some() || shared.backend == Some(BackendKind::Local),
@@ -108,7 +118,12 @@ impl AgentTable {
         require((0.01..=1024.0).contains(&resources.cpus), "cpus", "it must be from 0.01 to 1024")?;
         require(resources.tmp.as_u64() > 0, "tmp", "it must be more than zero")?;
 
-        let route = self.route(name, shared.source)?;
+        let model = self.model_route(name, shared.source)?.map(Arc::new);
+        let routes = self.routes.iter().map(|route| {
+            let found = shared.routes.get_key_value(route);
+            found.ok_or_else(|| error("routes", &format_args!("there is no [routes.{route}]")))
+        });
+        let routes: Vec<_> = routes.collect::<Result<_>>()?;
         let mut spec =
             AgentSpec::new(name, self.image.as_deref().unwrap_or_default(), self.command);
         for mut mount in self.mounts {
@@ -125,12 +140,20 @@ impl AgentTable {
             spec.mounts.extend(mounts);
         }
 
-        let model_url = format!("http://127.0.0.1:{EGRESS_PORT}{MODEL_PATH}");
-        let fill = |text: String| text.replace(MODEL_URL, &model_url);
+        egress::equip(
+            &mut spec,
+            &Vec::from_iter(routes.iter().map(|(name, route)| (*name, &***route))),
+            shared.outbound,
+        );
+        let fill = |text: String| {
+            let text = text.replace(MODEL_URL, &egress::inside(MODEL_PATH));
+            spec.routes.iter().fold(text, |text, route| {
+                text.replace(&format!("{{route:{}}}", route.name), &route.inside)
+            })
+        };
         let in_home = |path: String| Path::new(HOME).join(path).display().to_string();
-        spec.env = self.env.into_iter().map(|(name, value)| (name, fill(value))).collect();
-        spec.files =
-            self.files.into_iter().map(|(path, text)| (in_home(path), fill(text))).collect();
+        spec.env.extend(self.env.into_iter().map(|(name, value)| (name, fill(value))));
+        spec.files.extend(self.files.into_iter().map(|(path, text)| (in_home(path), fill(text))));
         spec.login_remedy = match &self.api_key {
             Some(key) => format!("check the key in {key} (agents.{name}.api_key)"),
             None => format!("it has no key, so set agents.{name}.api_key"),
@@ -144,39 +167,45 @@ impl AgentTable {
             asking: self.asking,
             ..spec
         };
-        Ok((spec, route))
+        let routes =
+            routes.into_iter().map(|(name, route)| (name.clone(), route.clone())).collect();
+        Ok((spec, AgentRules { model, routes, hosts: self.allow_hosts }))
     }
 
-    fn route(&self, name: &str, source: &Source) -> Result<Option<Route>> {
-        let error = |key: &str, problem: &dyn std::fmt::Display| {
-            source.error(&["agents", name, key], problem)
-        };
-        let (api, key) = match (&self.api, &self.api_key) {
-            (Some(api), Some(key)) => (api, key),
-            (None, None) if self.base_url.is_none() => return Ok(None),
-            (Some(_), None) => return Err(error("api_key", &"a model route needs a key")),
-            (None, _) => {
-                return Err(error("api", &"a key or a base_url needs the API that it is for"));
+    fn model_route(&self, name: &str, source: &Source) -> Result<Option<ModelRoute>> {
+        let error = |key| move |problem: Error| source.error(&["agents", name, key], problem);
+        let key = self.api_key.as_ref().filter(|_| !self.tenant_keys_only);
+        let api = match &self.api {
+            Some(_) if key.is_none() && !self.tenant_keys_only => {
+                return Err(error("api_key")(anyhow!(
+                    "a model route needs a key, or tenant_keys_only = true"
+                )));
+            }
+            Some(api) => look_up(APIS, api).map_err(Error::msg).map_err(error("api"))?,
+            None if key.is_none() && self.base_url.is_none() && self.models.is_none() => {
+                return Ok(None);
+            }
+            None => {
+                return Err(error("api")(anyhow!(
+                    "a key, a base_url or models need the API that they are for"
+                )));
             }
         };
-        let mut api: Api =
-            toml::from_str(look_up(APIS, api).map_err(|problem| error("api", &problem))?)?;
-        if let Some(url) = &self.base_url {
-            let is_plain =
-                url.username().is_empty() && url.password().is_none() && url.query().is_none();
-            if !is_plain || !matches!(url.scheme(), "http" | "https") {
-                return Err(error(
-                    "base_url",
-                    &"it must be an http or https URL with no user and no query",
-                ));
-            }
-            api.base_url = url.clone();
-        }
+        let mut api: Api = toml::from_str(api)?;
         if self.allow_provider_tools {
             api.refuse.clear();
         }
-        let route = key.read(source).and_then(|key| Route::new(api, &key));
-        route.map(Some).map_err(|problem| error("api_key", &format_args!("{problem:#}")))
+        let upstream = Upstream {
+            base_url: egress::base_url(self.base_url.as_ref().unwrap_or(&api.base_url))
+                .map_err(error("base_url"))?,
+            auth: Auth::Header(
+                egress::header_name(self.auth_header.as_ref().unwrap_or(&api.key_header))
+                    .map_err(error("auth_header"))?,
+            ),
+            headers: egress::headers(&self.headers, source).map_err(error("headers"))?,
+            secret: key.map(|key| key.key(source)).transpose().map_err(error("api_key"))?,
+        };
+        Ok(Some(ModelRoute::new(upstream, api, self.models.clone())))
     }
 }
 

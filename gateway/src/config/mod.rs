@@ -1,46 +1,61 @@
 //! The configuration: read, checked, and with its secrets and presets filled in.
 
 mod agent;
+mod egress;
 mod secret;
 mod source;
+mod tenant;
+mod tls;
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use acpgate_runtime::settings::{AgentSpec, Lifecycle, Limits, Permissions};
+use acpgate_runtime::settings::{Lifecycle, Limits, Offering, Permissions};
 use acpgate_runtime::{BackendChoice, BackendKind};
 use anyhow::{Context, Result};
+use arc_swap::ArcSwap;
 use bytesize::ByteSize;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use etcetera::BaseStrategy;
 use rustls::sign::CertifiedKey;
 use serde::Deserialize;
 use toml::Table;
+use url::Url;
 
 use agent::{AgentTable, PRESETS, Shared};
+use egress::{EgressTable, RouteTable};
+pub(crate) use secret::Key;
 use source::Source;
 pub(crate) use source::read_text;
+use tenant::TenantTable;
+use tls::Tls;
 
-use crate::egress::Route;
+use crate::auth::{Issuer, IssuerSettings};
+use crate::egress::{Outbound, Rules};
 
+/// The configuration in force. A reload swaps it.
+pub(crate) type Live = Arc<ArcSwap<Config>>;
+
+/// What the presets may reach when there is no file.
+const USUAL_HOSTS: [&str; 3] = ["@npm", "@pypi", "@github"];
 /// No time in a configuration may pass this, so that adding it to a clock cannot overflow.
 const MAX_TIME: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
 
 pub(crate) struct Config {
     pub(crate) listen: SocketAddr,
-    pub(crate) tls: Option<CertifiedKey>,
+    pub(crate) tls: Option<Arc<CertifiedKey>>,
     pub(crate) keepalive: Duration,
     pub(crate) data_dir: PathBuf,
     pub(crate) backend: BackendChoice,
-    pub(crate) max_agents: usize,
     pub(crate) limits: Limits,
-    pub(crate) agents: Vec<AgentSpec>,
+    pub(crate) offering: Offering,
     pub(crate) default_agent: Option<String>,
-    /// By the name of their agent.
-    pub(crate) routes: HashMap<String, Route>,
+    pub(crate) issuers: Vec<Arc<Issuer>>,
+    pub(crate) allowed_origins: Vec<String>,
+    pub(crate) egress: Arc<Rules>,
     /// The presets that are not offered, each with the secret that it lacks.
     pub(crate) skipped: Vec<(String, String)>,
 }
@@ -55,6 +70,10 @@ struct File {
     data_dir: Option<PathBuf>,
     default_agent: Option<String>,
     tls: Option<Tls>,
+    auth: Auth,
+    egress: EgressTable,
+    routes: BTreeMap<String, RouteTable>,
+    tenants: BTreeMap<String, TenantTable>,
     sandbox: Sandbox,
     lifecycle: Lifecycle,
     permissions: Permissions,
@@ -72,6 +91,10 @@ impl Default for File {
             data_dir: None,
             default_agent: None,
             tls: None,
+            auth: Auth::default(),
+            egress: EgressTable::default(),
+            routes: BTreeMap::new(),
+            tenants: BTreeMap::new(),
             sandbox: Sandbox::default(),
             lifecycle: Lifecycle::default(),
             permissions: Permissions::default(),
@@ -89,11 +112,11 @@ struct Layers {
     agents: BTreeMap<String, Table>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Tls {
-    cert: PathBuf,
-    key: PathBuf,
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Auth {
+    issuers: Vec<IssuerSettings>,
+    allowed_origins: Vec<Url>,
 }
 
 #[derive(Deserialize)]
@@ -127,14 +150,35 @@ impl Config {
         file.check(&source)?;
         let Layers { lifecycle, agents: mut tables } = source.parse()?;
         let backend = path.map(|_| file.sandbox.backend);
-        let shared = Shared { source: &source, lifecycle, backend, permissions: &file.permissions };
+        let outbound = file.egress.resolve(&source)?;
+        let routes = file
+            .routes
+            .iter()
+            .map(|(name, route)| Ok((name.clone(), route.resolve(name, &source)?.into())));
+        let routes = &routes.collect::<Result<_>>()?;
+        let shared = Shared {
+            source: &source,
+            lifecycle,
+            backend,
+            permissions: &file.permissions,
+            routes,
+            outbound: &outbound,
+        };
 
         if file.agents.is_empty() {
+            let hosts =
+                toml::Value::from(if path.is_none() { USUAL_HOSTS.to_vec() } else { Vec::new() });
             tables.extend(PRESETS.iter().map(|(name, _)| {
-                (name.to_string(), Table::from_iter([("preset".into(), (*name).into())]))
+                (
+                    name.to_string(),
+                    Table::from_iter([
+                        ("preset".into(), (*name).into()),
+                        ("allow_hosts".into(), hosts.clone()),
+                    ]),
+                )
             }));
         }
-        let (mut agents, mut routes, mut skipped) = (Vec::new(), HashMap::new(), Vec::new());
+        let (mut agents, mut agent_rules, mut skipped) = (Vec::new(), HashMap::new(), Vec::new());
         for (name, table) in tables {
             let table = AgentTable::merged(&name, table, &shared)?;
             if let Some(key) = table
@@ -145,9 +189,13 @@ impl Config {
                 skipped.push((name, key.to_string()));
                 continue;
             }
-            let (spec, route) = table.resolve(&name, &shared)?;
+            let (spec, rules) = table.resolve(&name, &shared)?;
             agents.push(spec);
-            routes.extend(route.map(|route| (name, route)));
+            agent_rules.insert(name, rules);
+        }
+        let mut egress = Rules { outbound, agents: agent_rules, tenant_secrets: HashMap::new() };
+        for (name, tenant) in &file.tenants {
+            egress.tenant_secrets.extend(tenant.resolve(name, &egress, &source)?);
         }
 
         let default_agent = match (&file.default_agent, &agents[..]) {
@@ -159,17 +207,58 @@ impl Config {
         };
         Ok(Self {
             listen: file.listen,
-            tls: file.tls.as_ref().map(|tls| tls.load(&source)).transpose()?,
+            tls: file.tls.as_ref().map(|tls| tls.load(&source)).transpose()?.map(Arc::new),
             keepalive: file.keepalive,
             data_dir: file.data_dir(&source)?,
             backend: BackendChoice { kind: backend, runtime: file.sandbox.runtime },
-            max_agents: file.sandbox.max_agents.get(),
             limits: file.limits,
-            agents,
             default_agent,
-            routes,
+            issuers: file.auth.issuers(&egress.outbound, &source)?,
+            allowed_origins: file
+                .auth
+                .allowed_origins
+                .iter()
+                .map(|url| url[..url::Position::AfterPort].into())
+                .collect(),
+            offering: Offering {
+                agents,
+                max_agents: file.sandbox.max_agents.get(),
+                tenants: file
+                    .tenants
+                    .into_iter()
+                    .map(|(name, tenant)| (name, tenant.settings))
+                    .collect(),
+            },
+            egress: egress.into(),
             skipped,
         })
+    }
+
+    /// The first setting in which `new` differs, of those that only a restart can change.
+    pub(crate) fn needs_restart(&self, new: &Self) -> Option<&'static str> {
+        let changes = [
+            ("listen", self.listen != new.listen),
+            ("tls, from on to off or back,", self.tls.is_some() != new.tls.is_some()),
+            ("data_dir", self.data_dir != new.data_dir),
+            ("sandbox.backend or sandbox.runtime", self.backend != new.backend),
+            ("limits", self.limits != new.limits),
+        ];
+        changes.into_iter().find_map(|(key, has_changed)| has_changed.then_some(key))
+    }
+}
+
+impl Auth {
+    fn issuers(&self, outbound: &Outbound, source: &Source) -> Result<Vec<Arc<Issuer>>> {
+        let issuer = |(at, settings): (usize, &IssuerSettings)| {
+            let error = |(key, problem): (&str, &str)| {
+                source.error(&["auth", "issuers", &at.to_string(), key], problem)
+            };
+            if self.issuers[..at].iter().any(|earlier| earlier.issuer == settings.issuer) {
+                return Err(error(("issuer", "it is listed twice")));
+            }
+            Issuer::new(settings.clone(), outbound.client()?).map(Arc::new).map_err(error)
+        };
+        self.issuers.iter().enumerate().map(issuer).collect()
     }
 }
 
@@ -177,8 +266,9 @@ impl File {
     fn data_dir(&self, source: &Source) -> Result<PathBuf> {
         match &self.data_dir {
             Some(path) => Ok(source.resolve(path)),
-            None => Ok(dirs::data_dir()
+            None => Ok(etcetera::choose_base_strategy()
                 .context("this user has no home folder, so set data_dir")?
+                .data_dir()
                 .join("acpgate")),
         }
     }
@@ -262,24 +352,14 @@ fn check_time(time: Duration, source: &Source, key: &[&str]) -> Result<()> {
     }
 }
 
-impl Tls {
-    fn load(&self, source: &Source) -> Result<CertifiedKey> {
-        let chain = read_text(&source.resolve(&self.cert)).and_then(|pem| {
-            let chain: Vec<_> =
-                CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>()?;
-            Some(chain)
-                .filter(|chain| !chain.is_empty())
-                .context("the file holds no PEM certificate")
-        });
-        let chain = chain.map_err(|problem| source.error(&["tls", "cert"], problem))?;
-        let key = read_text(&source.resolve(&self.key)).and_then(|pem| {
-            // The parser's own errors quote the file.
-            let key = PrivateKeyDer::from_pem_slice(pem.as_bytes())
-                .ok()
-                .context("the file holds no unencrypted PEM private key")?;
-            let provider = rustls::crypto::aws_lc_rs::default_provider();
-            CertifiedKey::from_der(chain, key, &provider).context("it is not the certificate's key")
-        });
-        key.map_err(|problem| source.error(&["tls", "key"], problem))
+/// The last part of `key` is a name that stands in URLs.
+fn check_name(key: &[&str], source: &Source) -> Result<()> {
+    let is_plain = |name: &&str| {
+        !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+    };
+    if key.last().is_some_and(is_plain) {
+        Ok(())
+    } else {
+        Err(source.error(key, "a name is made of letters, digits, - and _"))
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, anyhow};
 use serde::de::DeserializeOwned;
-use toml::de::DeTable;
+use toml::de::{DeArray, DeTable};
 
 pub(super) struct Source {
     name: String,
@@ -48,11 +48,18 @@ impl Source {
     pub(super) fn error(&self, key: &[&str], problem: impl Display) -> Error {
         let document = DeTable::parse(&self.text).ok();
         let (mut table, mut span) = (document.as_ref().map(|document| document.get_ref()), None);
+        let mut list = None;
         for name in key {
-            let Some((name, value)) = table.and_then(|table| table.get_key_value(*name)) else {
-                break;
+            let item = || {
+                list.and_then(|list: &DeArray| list.get(name.parse::<usize>().ok()?))
+                    .map(|item| (item.span(), item))
             };
-            (table, span) = (value.get_ref().as_table(), Some(name.span()));
+            let field = table
+                .and_then(|table| table.get_key_value(*name))
+                .map(|(name, value)| (name.span(), value));
+            let Some((place, value)) = field.or_else(item) else { break };
+            (table, list, span) =
+                (value.get_ref().as_table(), value.get_ref().as_array(), Some(place));
         }
         anyhow!("{}: {}: {problem:#}", self.place(span), key.join("."))
     }

@@ -1,17 +1,21 @@
-//! The edge: Pingora's listener, and what happens to each request: authenticate, route, hand over.
+//! The edge: Pingora's listener, and the life of its connections.
 
+mod api;
+mod body;
+mod cors;
 mod respond;
+mod routes;
 mod streamable;
 mod websocket;
 
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener};
 use std::os::fd::IntoRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use acpgate_runtime::{Error, Reason, Runtime};
+use acpgate_runtime::Runtime;
 use async_trait::async_trait;
-use http::{Method, StatusCode, header};
+use dashmap::DashSet;
 use pingora::apps::{
     HttpPersistentSettings, HttpServerApp, HttpServerOptions, ReusedHttpStream, ServerApp,
 };
@@ -24,18 +28,22 @@ use pingora::protocols::{Stream, TcpKeepalive};
 use pingora::server::{Fds, ShutdownWatch};
 use pingora::services::Service as _;
 use pingora::services::listening::Service;
-use rustls::sign::SingleCertAndKey;
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub(crate) use body::MESSAGE_TIMEOUT;
+use cors::Cors;
 pub(crate) use respond::{ERROR, status_of};
 use respond::{Refusal, Response};
+pub(crate) use routes::ROUTES;
 use streamable::Connections;
 
-use crate::auth::{Principal, Tokens};
-use crate::config::Config;
+use crate::auth::{Tickets, Tokens};
+use crate::config::Live;
 
 /// How long a connection may wait for its next request. A balancer should give up first, at 60 s.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
@@ -43,8 +51,6 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 const IO_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long streams have to send their last messages at a shutdown.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
-/// How long one message may take to arrive, while it holds a share of the budget.
-pub(crate) const MESSAGE_TIMEOUT: Duration = Duration::from_secs(300);
 const READY_TIMEOUT: Duration = Duration::from_secs(2);
 /// Each SSE stream takes one, and POSTs must not wait behind them.
 const HTTP2_STREAMS: u32 = 1024;
@@ -52,9 +58,10 @@ const HTTP2_STREAMS: u32 = 1024;
 pub(crate) struct Edge {
     runtime: Arc<Runtime>,
     tokens: Tokens,
-    default_agent: Option<String>,
-    /// The longest silence on a stream.
-    keepalive: Duration,
+    tickets: Tickets,
+    live: Live,
+    /// The peers whose connections have not sent a request yet.
+    silent: DashSet<SocketAddr>,
     connections: Connections,
     options: HttpServerOptions,
     streams: TaskTracker,
@@ -75,7 +82,7 @@ struct KeptAlive;
 impl Edge {
     pub(crate) fn start(
         listener: TcpListener,
-        config: Config,
+        live: Live,
         tokens: Tokens,
         runtime: Arc<Runtime>,
     ) -> anyhow::Result<Arc<Self>> {
@@ -86,9 +93,10 @@ impl Edge {
         let edge = Arc::new(Self {
             runtime,
             tokens,
-            default_agent: config.default_agent,
-            keepalive: config.keepalive,
-            connections: Connections::new(&config.agents),
+            tickets: Tickets::default(),
+            live: live.clone(),
+            silent: DashSet::new(),
+            connections: Connections::default(),
             options,
             streams: TaskTracker::new(),
             stopping: CancellationToken::new(),
@@ -105,9 +113,9 @@ impl Edge {
         let mut endpoint = ListenerConfig::tcp(address)
             .l4_buffer(L4BufferSettings::unbuffered())
             .tcp_socket_options(tcp_options());
-        if let Some(certificate) = config.tls {
+        if live.load().tls.is_some() {
             let mut tls = TlsSettings::intermediate("", "")?;
-            tls.set_cert_resolver(Arc::new(SingleCertAndKey::from(certificate)));
+            tls.set_cert_resolver(Arc::new(Certificate(live)));
             tls.enable_h2();
             endpoint = endpoint.tls(tls);
         }
@@ -131,64 +139,9 @@ impl Edge {
         timeout(FLUSH_TIMEOUT, self.streams.wait()).await.ok();
     }
 
-    async fn route(&self, http: &mut ServerSession) -> Result<Outcome, Refusal> {
-        let request = http.req_header();
-        let size: usize =
-            request.headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 4).sum();
-        if (request.raw_path().len() + size) as u64 > self.runtime.limits().headers.as_u64() {
-            let error = Reason::MessageTooLarge
-                .because(format!("headers may take up to {}", self.runtime.limits().headers));
-            return Err(Refusal::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, error));
-        }
-
-        let (method, uri) = (request.method.clone(), request.uri.clone());
-        let path: Vec<_> = uri.path().split('/').skip(1).collect();
-        match (&method, &path[..]) {
-            (&Method::GET | &Method::HEAD, ["healthz"]) => return Ok(Response::text("ok\n").into()),
-            (&Method::GET | &Method::HEAD, ["readyz"]) => return self.ready().await,
-            _ => {}
-        }
-
-        let principal = self.tokens.verify(http.get_header_bytes(header::AUTHORIZATION))?;
-        match (&method, &path[..]) {
-            (_, ["agents", agent, "acp"]) => self.acp(http, principal, agent).await,
-            (_, ["acp"]) => match &self.default_agent {
-                Some(agent) => self.acp(http, principal, agent).await,
-                None => Err(self.runtime.no_agent("there is no default agent").into()),
-            },
-            (&Method::GET, ["v1", "sessions", id, "logs"]) => {
-                Ok(Response::text(self.runtime.log(principal.owner(), id).await?).into())
-            }
-            _ => Err(Reason::NotFound.because("no such path").into()),
-        }
-    }
-
-    async fn acp(
-        &self,
-        http: &mut ServerSession,
-        principal: Principal,
-        agent: &str,
-    ) -> Result<Outcome, Refusal> {
-        match http.req_header().method {
-            Method::GET if http.is_upgrade_req() => websocket::accept(self, http, principal, agent),
-            Method::GET => streamable::get(self, http, principal, agent).await,
-            Method::POST => streamable::post(self, http, principal, agent).await.map(Outcome::from),
-            Method::DELETE => streamable::delete(self, http, &principal, agent).map(Outcome::from),
-            _ => Err(Refusal::new(
-                StatusCode::METHOD_NOT_ALLOWED,
-                Reason::InvalidRequest.because("use GET, POST or DELETE"),
-            )),
-        }
-    }
-
-    async fn ready(&self) -> Result<Outcome, Refusal> {
-        let checked = timeout(READY_TIMEOUT, self.runtime.check_ready()).await;
-        let checked = checked.unwrap_or_else(|_| {
-            Err(Error::at_capacity("the store or the backend does not answer"))
-        });
-        checked
-            .map(|()| Response::text("ready\n").into())
-            .map_err(|error| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, error))
+    /// The longest silence on a stream.
+    fn keepalive(&self) -> Duration {
+        self.live.load().keepalive
     }
 }
 
@@ -210,6 +163,9 @@ impl HttpServerApp for Edge {
             }
             _ => return None,
         }
+        if let Some(peer) = http.client_addr().and_then(|peer| peer.as_inet()) {
+            self.silent.remove(peer);
+        }
         http.set_read_timeout(Some(IO_TIMEOUT));
         http.set_write_timeout(Some(IO_TIMEOUT));
         http.set_total_drain_timeout(Some(FLUSH_TIMEOUT));
@@ -217,10 +173,17 @@ impl HttpServerApp for Edge {
             http.set_keepalive(Some(IDLE_TIMEOUT.as_secs()));
         }
 
-        match self.route(&mut http).await.unwrap_or_else(|refusal| refusal.into_response().into()) {
-            Outcome::Respond(response) => response.send(&mut http).await.ok()?,
+        let cors = Cors::check(http.req_header(), &self.live.load().allowed_origins);
+        let outcome = match cors.as_ref().map(|cors| cors.preflight(http.req_header())) {
+            Ok(None) => self.route(&mut http).await,
+            Ok(Some(preflight)) => Ok(preflight.into()),
+            Err(error) => Err(Refusal::from(error.clone())),
+        };
+        let cors = cors.unwrap_or_default();
+        match outcome.unwrap_or_else(|refusal| refusal.into_response().into()) {
+            Outcome::Respond(response) => cors.open(response).send(&mut http).await.ok()?,
             Outcome::Events(events) => {
-                self.streams.track_future(events.serve(self, &mut http)).await.ok()?
+                self.streams.track_future(events.serve(self, &cors, &mut http)).await.ok()?
             }
             Outcome::WebSocket(upgrade) => {
                 return upgrade.take_over(self, http).await.ok().and(None);
@@ -256,21 +219,41 @@ fn tcp_options() -> TcpSocketOptions {
     options
 }
 
-/// Takes each new connection. Pingora would wait for ever for the first bytes of a plain one, to
-/// tell HTTP/2 from HTTP/1.
+/// Takes each new connection, and drops one that sends no request in time. Pingora would wait for
+/// ever for the preface of HTTP/2.
 struct Door(Arc<Edge>);
 
 #[async_trait]
 impl ServerApp for Door {
     async fn process_new(
         self: &Arc<Self>,
-        mut stream: Stream,
+        stream: Stream,
         shutdown: &ShutdownWatch,
     ) -> Option<Stream> {
-        const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
-        let patience = self.0.runtime.limits().headers_timeout;
-        timeout(patience, stream.try_peek(&mut [0; PREFACE.len()])).await.ok()?.ok()?;
-        self.0.process_new(stream, shutdown).await
+        let (edge, peer) = (&self.0, *stream.get_socket_digest()?.peer_addr()?.as_inet()?);
+        edge.silent.insert(peer);
+        let mut serving = edge.process_new(stream, shutdown);
+        let served = timeout(edge.runtime.limits().headers_timeout, &mut serving).await;
+        match (served, edge.silent.remove(&peer)) {
+            (Ok(reusable), _) => reusable,
+            (Err(_), None) => serving.await,
+            (Err(_), Some(_)) => None,
+        }
+    }
+}
+
+/// The one that is configured now.
+struct Certificate(Live);
+
+impl ResolvesServerCert for Certificate {
+    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
+        self.0.load().tls.clone()
+    }
+}
+
+impl std::fmt::Debug for Certificate {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("Certificate")
     }
 }
 

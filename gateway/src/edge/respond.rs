@@ -25,6 +25,12 @@ impl Response {
         Self::empty(StatusCode::OK).body("text/plain; charset=utf-8", body)
     }
 
+    pub(super) fn json(status: StatusCode, body: &serde_json::Value) -> Self {
+        Self::empty(status)
+            .body("application/json", body.to_string())
+            .header(header::CACHE_CONTROL, "no-store")
+    }
+
     pub(super) fn body(self, content_type: &str, body: impl Into<Bytes>) -> Self {
         Self { body: body.into(), ..self }
             .header(header::CONTENT_TYPE, content_type)
@@ -45,7 +51,9 @@ impl Response {
 
     pub(super) async fn send(self, http: &mut ServerSession) -> pingora::Result<()> {
         let mut head = self.head()?;
-        head.set_content_length(self.body.len())?;
+        if self.status != StatusCode::NO_CONTENT {
+            head.set_content_length(self.body.len())?;
+        }
         let has_body = !self.body.is_empty() && http.req_header().method != Method::HEAD;
         let mut parts = vec![HttpTask::Header(head, !has_body)];
         parts.extend(has_body.then_some(HttpTask::Body(Some(self.body), true)));
@@ -57,15 +65,22 @@ impl Response {
 pub(super) struct Refusal {
     status: StatusCode,
     error: Error,
+    /// The methods that the path does have.
+    allowed: Option<String>,
 }
 
 impl Refusal {
     pub(super) fn new(status: StatusCode, error: Error) -> Self {
-        Self { status, error }
+        Self { status, error, allowed: None }
+    }
+
+    pub(super) fn wrong_method(allowed: String) -> Self {
+        let error = Reason::InvalidRequest.because(format!("use {allowed}"));
+        Self { status: StatusCode::METHOD_NOT_ALLOWED, error, allowed: Some(allowed) }
     }
 
     pub(super) fn into_response(self) -> Response {
-        let Self { status, error } = self;
+        let Self { status, error, allowed } = self;
         if status.is_server_error() {
             tracing::warn!(status = status.as_u16(), reason = ?error.reason, %error, "refused a request");
         } else {
@@ -84,7 +99,7 @@ impl Refusal {
         match (status, error.retry_after) {
             (StatusCode::UNAUTHORIZED, _) => response.header(header::WWW_AUTHENTICATE, "Bearer"),
             (StatusCode::METHOD_NOT_ALLOWED, _) => {
-                response.header(header::ALLOW, "GET, POST, DELETE")
+                response.header(header::ALLOW, allowed.unwrap_or_default())
             }
             (_, Some(wait)) => response.header(header::RETRY_AFTER, wait.as_secs_f64().ceil()),
             _ => response,
@@ -112,7 +127,7 @@ pub(crate) fn status_of(reason: Reason) -> StatusCode {
         Reason::MessageTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         Reason::QuotaExceeded => StatusCode::TOO_MANY_REQUESTS,
         Reason::AtCapacity | Reason::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
-        Reason::ModelUnreachable => StatusCode::BAD_GATEWAY,
+        Reason::Unreachable => StatusCode::BAD_GATEWAY,
         _ => StatusCode::INTERNAL_SERVER_ERROR,
     }
 }

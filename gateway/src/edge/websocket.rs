@@ -16,7 +16,7 @@ use pingora::protocols::Stream;
 use pingora::protocols::http::ServerSession;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf, ReadHalf, WriteHalf};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 use tokio_tungstenite::tungstenite::protocol::frame::FrameHeader;
@@ -42,7 +42,7 @@ type Goodbye = (CloseCode, &'static str);
 pub(super) struct Upgrade {
     connection: Connection,
     accept_key: String,
-    expires: Instant,
+    principal: Principal,
 }
 
 pub(super) fn accept(
@@ -61,11 +61,11 @@ pub(super) fn accept(
             .because("the only upgrade is to WebSocket version 13")
             .into());
     }
-    let connection = edge.runtime.connect(principal.owner().clone(), agent)?;
+    let connection = edge.runtime.connect(principal.caller.clone(), agent)?;
     Ok(Outcome::WebSocket(Box::new(Upgrade {
         connection,
         accept_key: derive_accept_key(key),
-        expires: principal.expires(),
+        principal,
     })))
 }
 
@@ -97,7 +97,7 @@ impl Upgrade {
                 biased;
                 goodbye = read(&edge, &self.connection, &mut reading, &pings) => goodbye,
                 written = &mut writer => Err(written.is_ok()),
-                () = sleep_until(self.expires) => Ok((CloseCode::Policy, "the token has expired")),
+                why = self.principal.ended() => Ok((CloseCode::Policy, why)),
                 () = edge.stopping.cancelled() => Ok((CloseCode::Away, "the gateway is shutting down")),
             };
             self.connection.close();
@@ -136,7 +136,8 @@ async fn read(
     socket: &mut ReadHalf<Stream>,
     pings: &watch::Sender<Bytes>,
 ) -> Result<Goodbye, bool> {
-    let (limits, budget) = (edge.runtime.limits(), edge.runtime.budget(connection.owner()));
+    let (limits, budget) =
+        (edge.runtime.limits(), edge.runtime.budget(connection.caller().owner()));
     let config = WebSocketConfig::default()
         .read_buffer_size(READ_BUFFER)
         .max_message_size(Some(limits.max_read()))
@@ -157,7 +158,7 @@ async fn read(
         let mut is_bloated = false;
         while !is_bloated || messages.get_ref().reader().unparsed > 0 {
             let before = messages.get_ref().reader().unparsed;
-            let message = match timeout(MISSED_PINGS * edge.keepalive, messages.next()).await {
+            let message = match timeout(MISSED_PINGS * edge.keepalive(), messages.next()).await {
                 Ok(Some(Ok(message))) => message,
                 Ok(Some(Err(SocketError::Capacity(_)))) => {
                     return refuse(
@@ -198,14 +199,14 @@ async fn write(
     socket: &mut WriteHalf<Stream>,
     mut pongs: watch::Receiver<Bytes>,
 ) -> io::Result<()> {
-    let mut ping = pin!(sleep(edge.keepalive));
+    let mut ping = pin!(sleep(edge.keepalive()));
     loop {
         let (mut frames, mut _share) = (Vec::new(), Share::default());
         tokio::select! {
             biased;
             () = &mut ping => {
                 encode(OpCode::Control(Control::Ping), &[], &mut frames);
-                ping.as_mut().reset(Instant::now() + edge.keepalive);
+                ping.as_mut().reset(Instant::now() + edge.keepalive());
             }
             Ok(()) = pongs.changed() => encode(OpCode::Control(Control::Pong), &pongs.borrow_and_update(), &mut frames),
             taken = connection.next(Lanes::All, |message, _| encode(OpCode::Data(Data::Text), message, &mut frames)) => {

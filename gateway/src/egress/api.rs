@@ -1,92 +1,92 @@
 //! A model provider's API, as the files in `conf/apis/` describe it, and one agent's route to it.
 
 use acpgate_runtime::{Error, Reason};
-use anyhow::Context;
-use http::{HeaderName, HeaderValue, Method, header};
+use http::{HeaderName, Method, header};
 use pingora::http::RequestHeader;
-use secrecy::{ExposeSecret, SecretString};
+use secrecy::SecretString;
 use serde::Deserialize;
-use url::{Position, Url};
+use url::Url;
 
-use super::MODEL_PATH;
+use super::Upstream;
 use super::inspect::{Rule, Rules, matches};
+use super::meter::Places;
 
-/// These pass to every API. Anything else could pick another account, method or host.
-const PLAIN_HEADERS: [HeaderName; 5] = [
-    header::ACCEPT,
-    header::ACCEPT_ENCODING,
-    header::CONTENT_LENGTH,
-    header::TRANSFER_ENCODING,
-    header::USER_AGENT,
-];
+/// These pass to every API. Anything else could pick another account, method or host, or have the
+/// answer compressed, which the meter could not read.
+const PLAIN_HEADERS: [HeaderName; 4] =
+    [header::ACCEPT, header::CONTENT_LENGTH, header::TRANSFER_ENCODING, header::USER_AGENT];
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Api {
     pub(crate) base_url: Url,
-    key_header: String,
+    pub(crate) key_header: String,
     /// The inference paths.
     paths: Vec<String>,
+    /// Those that cost nothing.
+    free_paths: Vec<String>,
     /// The API's own request headers that an agent may set.
     headers: Vec<String>,
+    pub(super) usage: Places,
     pub(crate) refuse: Vec<Rule>,
 }
 
-pub(crate) struct Route {
-    pub(super) base_url: Url,
-    pub(super) rules: Rules,
-    paths: Vec<String>,
-    headers: Vec<String>,
-    key: (HeaderName, HeaderValue),
+pub(crate) struct ModelRoute {
+    pub(super) upstream: Upstream,
+    pub(super) api: Api,
+    rules: Rules,
+    /// Those that may be asked for.
+    models: Option<Vec<String>>,
 }
 
-impl Route {
-    pub(crate) fn new(api: Api, key: &SecretString) -> anyhow::Result<Self> {
-        let mut value = HeaderValue::from_str(key.expose_secret())
-            .context("the key must be one line of text")?;
-        value.set_sensitive(true);
-        let Api { base_url, key_header, paths, headers, refuse } = api;
-        Ok(Self {
-            base_url,
-            rules: Rules::new(refuse),
-            paths,
-            headers,
-            key: (key_header.parse()?, value),
-        })
+impl ModelRoute {
+    pub(crate) fn new(upstream: Upstream, api: Api, models: Option<Vec<String>>) -> Self {
+        Self { upstream, rules: Rules::new(&api.refuse), api, models }
     }
 
-    /// The path and query at the provider, if the request is for inference.
-    pub(super) fn target(&self, request: &RequestHeader) -> Result<String, Error> {
-        let path = request
-            .uri
-            .path()
-            .strip_prefix(MODEL_PATH)
-            .filter(|path| self.paths.iter().any(|known| known == path));
-        let path = path.filter(|_| request.method == Method::POST);
-        let path =
-            path.ok_or_else(|| Reason::Forbidden.because("the model route serves only inference"))?;
-        let query = request.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
-        Ok(format!("{}{path}{query}", self.base_url.path().trim_end_matches('/')))
-    }
-
-    /// Turns the agent's request into the provider's, with the real key.
-    pub(super) fn rewrite(&self, request: &mut RequestHeader, target: &str) -> pingora::Result<()> {
+    /// Turns the agent's request for `path` into the provider's, if it is for inference.
+    pub(super) fn request(
+        &self,
+        from: &RequestHeader,
+        path: &str,
+        own_key: Option<SecretString>,
+    ) -> Result<RequestHeader, Error> {
+        if from.method != Method::POST
+            || !self.api.paths.iter().chain(&self.api.free_paths).any(|known| known == path)
+        {
+            return Err(Reason::Forbidden.because("the model route serves only inference"));
+        } else if own_key.is_none() && self.upstream.secret.is_none() {
+            return Err(Reason::Forbidden.because("this tenant has no model key for this agent"));
+        }
         let passes = |name: &HeaderName| {
             PLAIN_HEADERS.contains(name)
-                || self.headers.iter().any(|known| matches(known, name.as_str()))
+                || self.api.headers.iter().any(|known| matches(known, name.as_str()))
         };
-        let mut rewritten = RequestHeader::build(Method::POST, target.as_bytes(), None)?;
-        for (name, value) in request.headers.iter().filter(|(name, _)| passes(name)) {
-            rewritten.append_header(name, value)?;
-        }
-        rewritten.insert_header(
-            header::HOST,
-            &self.base_url[Position::BeforeHost..Position::AfterPort],
-        )?;
+        let mut request = self.upstream.request(from, path, passes, own_key)?;
         // The provider must read the body as it was inspected.
-        rewritten.insert_header(header::CONTENT_TYPE, "application/json")?;
-        rewritten.insert_header(&self.key.0, &self.key.1)?;
-        *request = rewritten;
-        Ok(())
+        request
+            .insert_header(header::CONTENT_TYPE, "application/json")
+            .expect("it is a valid header");
+        Ok(request)
+    }
+
+    pub(super) fn is_free(&self, path: &str) -> bool {
+        self.api.free_paths.iter().any(|free| free == path)
+    }
+
+    /// Returns the model that `body` asks for, if it may go on.
+    pub(super) fn check(&self, body: &[u8]) -> Result<Option<String>, Error> {
+        let model = self.rules.check(body)?;
+        match &self.models {
+            Some(models)
+                if !model
+                    .as_ref()
+                    .is_some_and(|model| models.iter().any(|known| matches(known, model))) =>
+            {
+                Err(Reason::Forbidden
+                    .because(format!("this agent may use only the models {}", models.join(", "))))
+            }
+            _ => Ok(model),
+        }
     }
 }

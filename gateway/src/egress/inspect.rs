@@ -3,10 +3,9 @@
 
 use std::borrow::Cow;
 use std::cell::Cell;
-use std::collections::HashMap;
 use std::fmt;
 
-use acpgate_runtime::{Error, Reason};
+use acpgate_runtime::{Error, MAX_NAME, Reason};
 use serde::Deserialize;
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
@@ -23,31 +22,41 @@ pub(crate) struct Rule {
 #[derive(Default)]
 pub(super) struct Rules {
     here: Option<Rule>,
-    below: HashMap<String, Rules>,
+    /// So few that a hash would cost more than a search.
+    below: Vec<(String, Rules)>,
 }
 
 impl Rules {
-    pub(super) fn new(rules: Vec<Rule>) -> Self {
+    pub(super) fn new(rules: &[Rule]) -> Self {
         let mut root = Self::default();
-        for rule in &rules {
+        for rule in rules {
             for place in &rule.at {
-                let node = place
-                    .split('/')
-                    .fold(&mut root, |node, step| node.below.entry(step.into()).or_default());
+                let node = place.split('/').fold(&mut root, Self::child);
                 node.here = Some(rule.clone());
             }
         }
         root
     }
 
-    pub(super) fn check(&self, body: &[u8]) -> Result<(), Error> {
-        let broken = Cell::new(None);
+    fn child(&mut self, step: &str) -> &mut Self {
+        let at = self.below.iter().position(|(name, _)| name == step).unwrap_or_else(|| {
+            self.below.push((step.into(), Self::default()));
+            self.below.len() - 1
+        });
+        &mut self.below[at].1
+    }
+
+    /// Returns the model that the body names.
+    pub(super) fn check(&self, body: &[u8]) -> Result<Option<String>, Error> {
+        let (broken, model) = (Cell::new(None), Cell::new(None));
         let mut json = serde_json::Deserializer::from_slice(body);
-        let walked =
-            Walk { rules: self, broken: &broken }.deserialize(&mut json).and_then(|()| json.end());
-        walked.map_err(|_| match broken.get() {
+        let walked = Walk { rules: self, broken: &broken, model: Some(&model) }
+            .deserialize(&mut json)
+            .and_then(|()| json.end());
+        walked.map(|()| model.take()).map_err(|_| match broken.get() {
             Some(rule) => Reason::Forbidden.because(format!("the gateway refuses {}", rule.what)),
-            None => Reason::InvalidRequest.because("the body must be uncompressed JSON"),
+            None => Reason::InvalidRequest
+                .because("the body must be uncompressed JSON that names one model"),
         })
     }
 }
@@ -61,6 +70,8 @@ pub(super) fn matches(pattern: &str, text: &str) -> bool {
 struct Walk<'a> {
     rules: &'a Rules,
     broken: &'a Cell<Option<&'a Rule>>,
+    /// Set at the top of the body.
+    model: Option<&'a Cell<Option<String>>>,
 }
 
 impl Walk<'_> {
@@ -79,7 +90,8 @@ impl Walk<'_> {
     }
 
     fn step(self, step: &str) -> Option<Self> {
-        self.rules.below.get(step).map(|rules| Self { rules, ..self })
+        let (_, rules) = self.rules.below.iter().find(|(name, _)| name == step)?;
+        Some(Self { rules, model: None, ..self })
     }
 }
 
@@ -137,6 +149,15 @@ impl<'de> Visitor<'de> for Walk<'_> {
 
         self.meet(None)?;
         while let Some(Key(key)) = fields.next_key()? {
+            // Some servers read keys without regard to case.
+            if let Some(model) = self.model.filter(|_| key.eq_ignore_ascii_case("model")) {
+                let name =
+                    Some(fields.next_value::<String>()?).filter(|name| name.len() <= MAX_NAME);
+                if name.is_none() || model.replace(name).is_some() {
+                    return Err(de::Error::custom("not one model"));
+                }
+                continue;
+            }
             match self.step(&key) {
                 Some(walk) => fields.next_value_seed(walk)?,
                 None => drop(fields.next_value::<IgnoredAny>()?),
@@ -153,7 +174,7 @@ mod tests {
 
     fn check(body: &str) -> Option<Reason> {
         let api: Api = toml::from_str(include_str!("../../apis/anthropic.toml")).unwrap();
-        Rules::new(api.refuse).check(body.as_bytes()).err().map(|error| error.reason)
+        Rules::new(&api.refuse).check(body.as_bytes()).err().map(|error| error.reason)
     }
 
     fn with_block(block: &str) -> String {
@@ -193,7 +214,9 @@ mod tests {
 
     #[test]
     fn a_body_that_cannot_be_read_is_refused() {
-        for body in ["", "\u{1f}\u{8b}", r#"{"a":1} {"container":"c"}"#] {
+        for body in
+            ["", r#"{"model":"a","Model":"b"}"#, "\u{1f}\u{8b}", r#"{"a":1} {"container":"c"}"#]
+        {
             assert_eq!(check(body), Some(Reason::InvalidRequest), "{body}");
         }
     }

@@ -1,54 +1,143 @@
-//! What leaves a sandbox. Each connection that an agent makes arrives here, over its link.
+//! What leaves a sandbox. Each connection that an agent makes arrives here, over its link, and is a
+//! model call, a request on a named route, or for a host that is allowed.
 
 mod api;
 mod inspect;
+mod meter;
 mod model;
+mod outbound;
+mod proxy;
+mod route;
+mod tunnel;
+mod upstream;
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use acpgate_runtime::{Egress, Occupancy, Runtime};
+use acpgate_runtime::settings::Hosts;
+use acpgate_runtime::{Account, Egress, Error, Occupancy, Purpose, Reason, Runtime};
 use pingora::apps::ServerApp;
 use pingora::http::ResponseHeader;
-use pingora::protocols::GetProxyDigest;
 use pingora::protocols::l4::stream::Stream;
 use pingora::protocols::raw_connect::ProxyDigest;
-use pingora::server::configuration::ServerConf;
-use pingora_proxy::{Session, http_proxy};
+use pingora::protocols::{GetProxyDigest, Peek};
+use secrecy::SecretString;
 use tokio::sync::{mpsc, watch};
+use url::Host;
 
-pub(crate) use api::{Api, Route};
-use model::ModelProxy;
+pub(crate) use api::{Api, ModelRoute};
+pub(crate) use outbound::Outbound;
+pub(crate) use route::NamedRoute;
+pub(crate) use upstream::{Auth, Upstream};
 
-/// Where the model route lies on a sandbox's egress port.
+use crate::config::{Key, Live};
+
+/// Where the routes lie on a sandbox's egress port.
 pub(crate) const MODEL_PATH: &str = "/model";
-/// How many of a provider's addresses, or stale connections to it, one call tries.
-const MAX_TRIES: usize = 4;
+pub(crate) const ROUTES_PATH: &str = "/routes/";
 
-pub(crate) async fn serve(
-    mut streams: mpsc::Receiver<Egress>,
-    routes: HashMap<String, Route>,
-    runtime: Arc<Runtime>,
-) {
-    let conf = Arc::new(ServerConf { max_retries: MAX_TRIES, ..ServerConf::default() });
-    let proxy = Arc::new(http_proxy(&conf, ModelProxy::new(routes, runtime)));
-    let (_running, shutdown) = watch::channel(false);
+/// What the configuration says of egress.
+pub(crate) struct Rules {
+    pub(crate) outbound: Outbound,
+    pub(crate) agents: HashMap<String, AgentRules>,
+    /// By their tenant, and what they are for.
+    pub(crate) tenant_secrets: HashMap<(String, Purpose, String), Key>,
+}
 
-    while let Some(Egress { stream, occupancy, place }) = streams.recv().await {
-        // A digest is Pingora's way to tie data to a connection. The agent has no say in this one.
-        let head = ResponseHeader::build(200, None).expect("200 is a status");
-        let mut stream = Stream::from(stream);
-        stream.set_proxy_digest(ProxyDigest::new(head.into(), Some(Box::new(occupancy))));
+pub(crate) struct AgentRules {
+    pub(crate) model: Option<Arc<ModelRoute>>,
+    pub(crate) routes: HashMap<String, Arc<NamedRoute>>,
+    pub(crate) hosts: Hosts,
+}
 
-        let (proxy, shutdown) = (proxy.clone(), shutdown.clone());
-        tokio::spawn(async move {
-            proxy.process_new(Box::new(stream), &shutdown).await;
-            drop(place);
-        });
+impl Rules {
+    /// Refuses the name of a secret that nothing would use.
+    pub(crate) fn check_use(&self, purpose: Purpose, name: &str) -> Result<(), Error> {
+        match purpose {
+            Purpose::ModelKeys
+                if self.agents.get(name).is_none_or(|agent| agent.model.is_none()) =>
+            {
+                Err(Reason::NotFound.because("no agent of that name has a model route"))
+            }
+            Purpose::Credentials
+                if !self.agents.values().any(|agent| agent.routes.contains_key(name)) =>
+            {
+                Err(Reason::NotFound.because("no agent has a route of that name"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn of(&self, origin: &Occupancy) -> Result<&AgentRules, Error> {
+        self.agents
+            .get(&origin.agent)
+            .ok_or_else(|| Reason::Forbidden.because("this agent is no longer offered"))
+    }
+
+    /// The session's secret, or else its tenant's.
+    fn own_secret(&self, account: &Account, purpose: Purpose, name: &str) -> Option<SecretString> {
+        let configured =
+            || self.tenant_secrets.get(&(account.owner.tenant.to_string(), purpose, name.into()));
+        account.secret(purpose, name).or_else(|| Some(configured()?.get()))
+    }
+
+    /// The addresses at which a sandbox may reach a host of its own choice.
+    async fn admit(
+        &self,
+        origin: &Occupancy,
+        host: &Host,
+        port: u16,
+    ) -> Result<Vec<SocketAddr>, Error> {
+        let hosts = self.of(origin)?.hosts.join(&origin.account()?.hosts()?);
+        if !hosts.has(host, port) {
+            return Err(Reason::Forbidden.because(format!("{host}:{port} is not in allow_hosts")));
+        }
+        let found = outbound::resolve(host, port).await;
+        if found.iter().flatten().any(|address| !hosts.admits(address.ip(), port)) {
+            return Err(Reason::Forbidden.because(format!(
+                "{host}:{port} has a private address, which is not in allow_hosts"
+            )));
+        }
+        // Behind a corporate proxy, outside names often resolve only there.
+        found.or_else(|error| {
+            if self.outbound.is_proxied(host, port) { Ok(Vec::new()) } else { Err(error) }
+        })
     }
 }
 
-/// The sandbox that a request came from.
-fn origin(session: &Session) -> Option<&Arc<Occupancy>> {
-    session.digest()?.proxy_digest.as_ref()?.user_data.as_ref()?.downcast_ref()
+pub(crate) async fn serve(mut streams: mpsc::Receiver<Egress>, live: Live, runtime: Arc<Runtime>) {
+    let (_running, shutdown) = watch::channel(false);
+    let build = |config: &crate::config::Config| {
+        (
+            config.egress.clone(),
+            proxy::build(&config.egress.outbound, live.clone(), runtime.clone()),
+        )
+    };
+    let mut current = build(&live.load());
+
+    while let Some(Egress { stream, occupancy, place }) = streams.recv().await {
+        // Pingora takes its roots of trust once, so a reload needs a new proxy.
+        if !Arc::ptr_eq(&current.0, &live.load().egress) {
+            current = build(&live.load());
+        }
+        let ((rules, proxy), shutdown) = (current.clone(), shutdown.clone());
+        tokio::spawn(async move {
+            let (mut stream, mut method) = (Stream::from(stream), [0; 8]);
+            match stream.try_peek(&mut method).await {
+                Ok(_) if method == *b"CONNECT " => {
+                    drop(tunnel::serve(stream, &occupancy, &rules).await)
+                }
+                Ok(_) => {
+                    // A digest is Pingora's way to tie data to a connection. The agent has no say in this one.
+                    let head = ResponseHeader::build(200, None).expect("200 is a status");
+                    stream
+                        .set_proxy_digest(ProxyDigest::new(head.into(), Some(Box::new(occupancy))));
+                    proxy.process_new(Box::new(stream), &shutdown).await;
+                }
+                Err(_) => {}
+            }
+            drop(place);
+        });
+    }
 }

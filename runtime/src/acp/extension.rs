@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::{Frame, write};
-use crate::{Reason, Result, SessionId};
+use crate::{CredentialChanges, Reason, Result, SessionId};
 
 pub(crate) const NAME: &str = "acpgate";
 const MAX_KEY: usize = 256;
@@ -21,9 +21,18 @@ pub(crate) struct Asked {
     pub(crate) turn_id: Option<String>,
     /// For a new session: it is created once, however often that is asked.
     pub(crate) idempotency_key: Option<String>,
+    /// For a new session. It is read apart, since the error for a wrong one would quote it.
+    credentials: Option<Box<RawValue>>,
 }
 
 impl Asked {
+    pub(crate) fn credentials(&self) -> Result<Option<CredentialChanges>> {
+        self.credentials
+            .as_ref()
+            .map(|raw| CredentialChanges::read(raw.get().as_bytes()))
+            .transpose()
+    }
+
     pub(crate) fn read(frame: &Frame<&str>) -> Result<Self> {
         #[derive(Deserialize)]
         struct Params {

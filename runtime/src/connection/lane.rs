@@ -89,6 +89,14 @@ impl Lane {
         }
     }
 
+    pub(super) fn expel(&mut self, held: &mut Held) {
+        self.handle = None;
+        self.items.retain(|item| {
+            held.pages -= if let Item::Page(page) = item { page.lines.len() } else { 0 };
+            matches!(item, Item::Response { .. })
+        });
+    }
+
     /// Gives `sink` a batch. If that begins with entries that are not in `read`, returns the first.
     pub(super) fn drain(
         &mut self,

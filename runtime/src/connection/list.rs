@@ -1,13 +1,11 @@
 //! `session/list`, answered from the store.
 
-use std::time::{Duration, SystemTime};
-
 use serde::Deserialize;
 
 use crate::acp::schema::{ListSessionsResponse, SessionInfo};
 use crate::settings::AgentSpec;
 use crate::store::{Query, Store};
-use crate::{Owner, Reason, Result, SessionId};
+use crate::{Owner, Reason, Result, SessionId, ledger};
 
 const PAGE: usize = 100;
 
@@ -40,12 +38,9 @@ pub(super) async fn sessions(
         .then(|| format!("{}-{}", found[PAGE - 1].updated_at, found[PAGE - 1].id));
     found.truncate(PAGE);
     let sessions = found.into_iter().map(|session| {
-        let updated_at = humantime::format_rfc3339_millis(
-            SystemTime::UNIX_EPOCH + Duration::from_millis(session.updated_at),
-        );
         SessionInfo::new(session.id.to_string(), session.cwd)
             .title(session.title)
-            .updated_at(updated_at.to_string())
+            .updated_at(ledger::rfc3339(session.updated_at))
     });
     Ok(ListSessionsResponse::new(sessions.collect()).next_cursor(next))
 }

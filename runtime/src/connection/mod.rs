@@ -12,6 +12,7 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 use serde::Deserialize;
 use serde_json::value::RawValue;
+use tokio::sync::OwnedSemaphorePermit;
 
 pub use outbox::Lanes;
 pub(crate) use outbox::Outbox;
@@ -24,47 +25,53 @@ use crate::acp::schema::InitializeRequest;
 use crate::acp::{Frame, Invalid, Kind, Method, write};
 use crate::journal::Sender;
 use crate::session::{
-    Command, Event, Handle, Replay, Request, Response, Sessions, Setup, question_id,
+    Access, Command, Event, Handle, NewSession, Replay, Request, Response, Sessions, Setup,
+    question_id,
 };
 use crate::settings::AgentSpec;
-use crate::{Error, Owner, Reason, Result, SessionId, Share};
+use crate::tenant::Place;
+use crate::{Caller, Error, Reason, Result, SessionId, Share};
 
 /// Dropping it ends no session and no turn.
 pub struct Connection {
     sessions: Arc<Sessions>,
-    owner: Owner,
     spec: Arc<AgentSpec>,
     outbox: Arc<Outbox>,
     /// The client's `initialize`, as agents get it.
     initialize: OnceLock<Box<InitializeRequest>>,
-    _place: tokio::sync::OwnedSemaphorePermit,
+    /// Among the gateway's connections, and the tenant's.
+    _places: (OwnedSemaphorePermit, Place),
 }
 
 impl Connection {
     pub(crate) fn new(
         sessions: Arc<Sessions>,
-        owner: Owner,
+        caller: Caller,
         spec: Arc<AgentSpec>,
-        place: tokio::sync::OwnedSemaphorePermit,
+        places: (OwnedSemaphorePermit, Place),
     ) -> Self {
-        let outbox = Arc::new(Outbox::new(
-            sessions.store.clone(),
-            sessions.limits.clone(),
-            sessions.budget.of(&owner.tenant),
-        ));
-        Self { sessions, owner, spec, outbox, initialize: OnceLock::new(), _place: place }
+        let budget = sessions.budget.of(&caller.owner.tenant);
+        let outbox =
+            Arc::new(Outbox::new(sessions.store.clone(), sessions.limits.clone(), budget, caller));
+        Self { sessions, spec, outbox, initialize: OnceLock::new(), _places: places }
     }
 
-    pub fn owner(&self) -> &Owner {
-        &self.owner
+    pub fn caller(&self) -> &Caller {
+        &self.outbox.caller
     }
 
-    pub fn agent(&self) -> &str {
-        &self.spec.name
+    /// As it was configured when the connection was opened.
+    pub fn agent(&self) -> &AgentSpec {
+        &self.spec
     }
 
     /// Takes one message from the client. All that follows from it comes out of [`Self::next`].
     pub async fn receive(&self, message: Result<Frame<&str>, Invalid>) {
+        // Past the rate only requests are refused. A cancel or an answer must still get through.
+        let refusal = match self.initialize.get() {
+            None if message.as_ref().is_ok_and(Frame::is_initialize) => None,
+            _ => self.caller().pace().await.err(),
+        };
         let frame = match message {
             Ok(frame) => frame,
             Err(Invalid { id, error }) => {
@@ -77,7 +84,9 @@ impl Connection {
         let (id, outcome) = match (frame.kind(), too_large) {
             (Kind::Request(_), Some(error)) => (frame.id(), Err(error)),
             (_, Some(error)) => ("null", Err(error)),
-            (Kind::Request(method), None) => (frame.id(), self.on_request(method, &frame).await),
+            (Kind::Request(method), None) => {
+                (frame.id(), self.on_request(method, &frame, refusal).await)
+            }
             (Kind::Notification(method), None) => return self.on_notification(method, frame).await,
             (Kind::Response, None) => return self.on_answer(frame).await,
         };
@@ -137,7 +146,15 @@ impl Connection {
         Ok(write::response(frame.id(), &capabilities::toward_client(agent.as_deref())))
     }
 
-    async fn on_request(&self, method: Method, frame: &Frame<&str>) -> Result<()> {
+    async fn on_request(
+        &self,
+        method: Method,
+        frame: &Frame<&str>,
+        refusal: Option<Error>,
+    ) -> Result<()> {
+        if let Some(refusal) = refusal.clone().filter(|_| method != Method::Prompt) {
+            return Err(refusal);
+        }
         let not_offered =
             || Reason::MethodNotFound.because("the gateway does not offer this method");
         let initialize = || {
@@ -156,7 +173,7 @@ impl Connection {
                 initialize()?;
                 let page = Box::pin(list::sessions(
                     &*self.sessions.store,
-                    &self.owner,
+                    self.caller().owner(),
                     &self.spec,
                     frame.params()?,
                 ))
@@ -165,31 +182,51 @@ impl Connection {
                 return Ok(());
             }
             Method::New => {
-                let (setup, key) = (
-                    Setup::read(frame, initialize()?, &self.spec)?,
-                    Asked::read(frame)?.idempotency_key,
-                );
-                let session = self.sessions.create(&self.owner, &self.spec, setup, key.as_deref());
+                let ((setup, cwd), asked) =
+                    (Setup::read(frame, initialize()?, &self.current_spec())?, Asked::read(frame)?);
+                let new = NewSession {
+                    setup,
+                    cwd,
+                    credentials: asked.credentials()?.unwrap_or_default(),
+                };
+                let key = asked.idempotency_key.as_deref();
+                let session = Box::pin(self.sessions.create(
+                    self.caller().owner(),
+                    &self.spec.name,
+                    new,
+                    key,
+                ))
+                .await?;
                 return self.submit(&session, method, frame, Request::Create).await;
             }
             Method::Load | Method::Resume => {
-                let (setup, _) = Setup::read(frame, initialize()?, &self.spec)?;
+                let (setup, _) = Setup::read(frame, initialize()?, &self.current_spec())?;
+                let session = self.session_of(frame, Access::View).await?;
                 let replay = match Asked::read(frame)?.after {
                     Some(seq) => Replay::After(seq),
                     None if method == Method::Load => Replay::All,
                     None => Replay::Nothing,
                 };
                 // A client that only goes on where it was is not about to prompt.
-                let may_wake = !matches!(replay, Replay::After(_)) && self.sessions.pool.has_room();
-                Request::Attach { setup: setup.into(), replay, may_wake }
+                let may_wake = !matches!(replay, Replay::After(_))
+                    && session.acl.require(self.caller(), Access::Drive).is_ok()
+                    && self.caller().tenant.admit_agent().is_ok()
+                    && self.sessions.pool.has_room();
+                let setup = (session.acl.owner == *self.caller().owner()).then(|| setup.into());
+                return self
+                    .submit(&session, method, frame, Request::Attach { setup, replay, may_wake })
+                    .await;
             }
             Method::Prompt => {
+                let asked = Asked::read(frame)?;
+                if asked.credentials()?.is_some() {
+                    return Err(Reason::InvalidParams
+                        .because("a prompt is journaled, so it cannot carry credentials"));
+                }
                 check_prompt(frame)?;
-                let sender = Sender {
-                    origin: self.outbox.origin,
-                    turn_id: Asked::read(frame)?.turn_id.map(Arc::from),
-                };
-                Request::Prompt { frame: frame.clone().into_owned(), sender }
+                let sender =
+                    Sender { origin: self.outbox.origin, turn_id: asked.turn_id.map(Arc::from) };
+                Request::Prompt { frame: frame.clone().into_owned(), sender, refusal }
             }
             Method::Close => Request::Close,
             Method::Delete => Request::Delete,
@@ -202,7 +239,8 @@ impl Connection {
             _ => return Err(not_offered()),
         };
         initialize()?;
-        let session = self.session_of(frame).await?;
+        let needed = if method == Method::Delete { Access::Own } else { Access::Drive };
+        let session = self.session_of(frame, needed).await?;
         self.submit(&session, method, frame, request).await
     }
 
@@ -236,47 +274,58 @@ impl Connection {
             request_id: &'a RawValue,
         }
         let (session, event) = match method {
-            Method::Cancel => (self.session_of(&frame).await, Event::Cancel),
-            Method::Other => (self.session_of(&frame).await, Event::Notify(frame.into_owned())),
+            Method::Cancel => (self.session_of(&frame, Access::Drive).await, Event::Cancel),
+            Method::Other => {
+                (self.session_of(&frame, Access::Drive).await, Event::Notify(frame.into_owned()))
+            }
             Method::CancelRequest => {
                 let open = frame.params().ok().and_then(|CancelRequest { request_id }| {
                     self.outbox.open_request(request_id.get())
                 });
                 let Some((session, ticket)) = open else { return };
-                (self.session(session).await, Event::Withdraw(ticket))
+                (self.session(session, Access::Drive).await, Event::Withdraw(ticket))
             }
             _ => return,
         };
         if let Ok(session) = session {
-            session.send(Command::Event(event)).await;
+            session.send(Command::Event(event, self.caller().owner().clone())).await;
         }
     }
 
     async fn on_answer(&self, frame: Frame<&str>) {
         let Some((id, question)) = question_id::parse(frame.id()) else { return };
         self.outbox.mark_answered(id, question);
-        if let Ok(session) = self.session(id).await {
+        if let Ok(session) = self.session(id, Access::Drive).await {
             let answer = Event::Answer {
                 question,
                 frame: frame.into_owned(),
-                subject: self.owner.subject.clone(),
+                subject: self.caller().owner().subject.clone(),
             };
-            session.send(Command::Event(answer)).await;
+            session.send(Command::Event(answer, self.caller().owner().clone())).await;
         }
     }
 
-    async fn session_of(&self, frame: &Frame<&str>) -> Result<Handle> {
+    fn current_spec(&self) -> Arc<AgentSpec> {
+        self.sessions.spec(&self.spec.name).unwrap_or_else(|| self.spec.clone())
+    }
+
+    async fn session_of(&self, frame: &Frame<&str>, needed: Access) -> Result<Handle> {
         let id = frame
             .session()
             .ok_or_else(|| Reason::InvalidParams.because("sessionId must be a string"))?;
-        self.session(id.parse().map_err(|_| Error::session_not_found())?).await
+        self.session(id.parse().map_err(|_| Error::session_not_found())?, needed).await
     }
 
-    async fn session(&self, id: SessionId) -> Result<Handle> {
-        match self.outbox.attached(id) {
-            Some(handle) => Ok(handle),
-            None => Box::pin(self.sessions.find(&self.owner, &self.spec, id)).await,
+    /// A session of another agent is not found here.
+    async fn session(&self, id: SessionId, needed: Access) -> Result<Handle> {
+        let handle = match self.outbox.attached(id) {
+            Some(handle) => handle,
+            None => Box::pin(self.sessions.find(self.caller(), id, Access::View)).await?,
+        };
+        if *handle.agent != self.spec.name {
+            return Err(Error::session_not_found());
         }
+        handle.acl.require(self.caller(), needed).map(|()| handle)
     }
 }
 

@@ -13,10 +13,10 @@ use super::render::{Reader, Source, Updates, View};
 use crate::acp::Method;
 use crate::acp::capabilities::Gates;
 use crate::journal::{Page, Pass, Span};
-use crate::session::{Handle, Ticket};
+use crate::session::{Access, Handle, Ticket};
 use crate::settings::Limits;
 use crate::store::{Row, Store};
-use crate::{Budget, Error, Reason, Result, SessionId, Share};
+use crate::{Budget, Caller, Error, Reason, Result, SessionId, Share};
 
 /// Which of a connection's messages a stream carries.
 #[derive(Clone, Copy)]
@@ -30,6 +30,7 @@ pub enum Lanes<'a> {
 pub(crate) struct Outbox {
     /// Marks this client's prompts in journals.
     pub(super) origin: u64,
+    pub(crate) caller: Caller,
     store: Arc<dyn Store>,
     limits: Arc<Limits>,
     budget: Budget,
@@ -66,12 +67,18 @@ fn opens(method: Method) -> bool {
 }
 
 impl Outbox {
-    pub(super) fn new(store: Arc<dyn Store>, limits: Arc<Limits>, budget: Budget) -> Self {
+    pub(super) fn new(
+        store: Arc<dyn Store>,
+        limits: Arc<Limits>,
+        budget: Budget,
+        caller: Caller,
+    ) -> Self {
         Self {
             origin: rand::random::<u32>().into(),
             store,
             limits,
             budget,
+            caller,
             state: Mutex::default(),
             changed: Notify::new(),
         }
@@ -100,6 +107,13 @@ impl Outbox {
     /// The session has ended.
     pub(crate) fn forget(&self, session: SessionId) {
         self.change(|state| state.lane(session).map(|lane| lane.handle = None));
+    }
+
+    /// The client may no longer see the session, so it gets nothing more of it but responses.
+    pub(crate) fn expel(&self, session: SessionId) {
+        self.change(|State { lanes, held, .. }| {
+            lanes.iter_mut().find(|lane| lane.session == session).map(|lane| lane.expel(held))
+        });
     }
 
     pub(super) fn open_request(&self, id: &str) -> Option<(SessionId, Ticket)> {
@@ -215,7 +229,7 @@ impl Outbox {
             let changed = self.changed.notified();
             let (taken, is_closed) = {
                 let mut state = self.state.lock();
-                (state.take(lanes, self.origin, read.take(), &mut sink), state.is_closed)
+                (state.take(lanes, self, read.take(), &mut sink), state.is_closed)
             };
             match taken {
                 Taken::Some => return Some(share),
@@ -238,10 +252,13 @@ impl Outbox {
         &mut Updates { session, ref mut seqs, is_replayed }: &mut Updates,
         mut sink: impl FnMut(&[u8], Source),
     ) -> Option<Share> {
+        // Without a lane, the client has left the session or been expelled from it.
+        self.state.lock().lane(session)?;
         let mut share = Share::default();
         let pages =
             self.read(session, seqs.start, &mut share).await.filter(|pages| !pages.is_empty())?;
-        let reader = Reader { gates: self.state.lock().gates, origin: self.origin };
+        let reader =
+            Reader { gates: self.state.lock().gates, origin: self.origin, may_answer: false };
         let mut span = Span {
             first: seqs.start,
             last: seqs.end - 1,
@@ -292,7 +309,7 @@ impl State {
     fn take(
         &mut self,
         lanes: Lanes,
-        origin: u64,
+        outbox: &Outbox,
         read: Option<Read>,
         sink: &mut impl FnMut(&[u8], Source),
     ) -> Taken {
@@ -329,7 +346,12 @@ impl State {
             return Taken::Nothing { retry_at };
         };
 
-        let (lane, reader) = (&mut self.lanes[at], Reader { gates: self.gates, origin });
+        let lane = &mut self.lanes[at];
+        let may_answer = lane
+            .handle
+            .as_ref()
+            .is_some_and(|handle| handle.acl.access(&outbox.caller) >= Some(Access::Drive));
+        let reader = Reader { gates: self.gates, origin: outbox.origin, may_answer };
         if let Err(first) = lane.drain(reader, &mut self.held, read, sink) {
             self.turn = at;
             return Taken::Read(lane.session, first);

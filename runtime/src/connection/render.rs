@@ -38,6 +38,8 @@ pub(super) struct Reader {
     pub(super) gates: Gates,
     /// Marks its own prompts.
     pub(super) origin: u64,
+    /// A client that only views the session is not asked.
+    pub(super) may_answer: bool,
 }
 
 /// One client's view of one session.
@@ -99,7 +101,9 @@ impl View<'_> {
                 }
             }
             Kind::Prompt => self.prompt(read(entry)?, tag, sink)?,
-            Kind::Question if matches!(self.pass, Pass::Live | Pass::AskAgain) => {
+            Kind::Question
+                if self.reader.may_answer && matches!(self.pass, Pass::Live | Pass::AskAgain) =>
+            {
                 admitted()?;
                 self.asked.retain(|asked| *asked != entry.seq);
                 self.asked.push(entry.seq);

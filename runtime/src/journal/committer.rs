@@ -17,7 +17,7 @@ const LARGE: usize = 32 * 1024;
 
 pub(crate) struct Committer {
     store: Arc<dyn Store>,
-    /// Each session waits for its commit, so this holds at most one change for each.
+    /// Each waits for its commit, so this holds one change for each session, model call and request.
     queue: Mutex<Queue>,
     wake: Notify,
     /// Held during a commit.

@@ -1,6 +1,5 @@
 //! Idle agents, in a cache whose expiry is `idle_ttl`. An agent in a turn is not in it.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -82,11 +81,11 @@ impl IdleAgents {
     /// The agent that has been idle longest, among those whose reservation is over.
     pub(super) fn longest_unreserved(
         &self,
-        except: &HashSet<SandboxId>,
+        may_go: impl Fn(&Occupancy) -> bool,
     ) -> Option<(Arc<Occupancy>, u64)> {
         let now = Instant::now();
         let candidates =
-            self.0.iter().filter(|(id, idle)| idle.reserved_until <= now && !except.contains(id));
+            self.0.iter().filter(|(_, idle)| idle.reserved_until <= now && may_go(&idle.occupancy));
         candidates.min_by_key(|(_, idle)| idle.since).map(|(_, idle)| (idle.occupancy, idle.spell))
     }
 }

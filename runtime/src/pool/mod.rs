@@ -20,8 +20,9 @@ use stock::Stock;
 use crate::acp::schema::InitializeResponse;
 use crate::agent::Agent;
 use crate::id::SandboxId;
-use crate::sandbox::{Folder, Sandboxes, Signal};
+use crate::sandbox::{Folder, Occupancy, Sandboxes, Signal};
 use crate::settings::AgentSpec;
+use crate::tenant::{Place, Tenant};
 use crate::{Error, Result};
 
 /// How often spare agents are checked and idle ones expired.
@@ -33,7 +34,6 @@ const DESCRIBE_WAIT: Duration = Duration::from_secs(20);
 
 pub(crate) struct Pool {
     sandboxes: Arc<Sandboxes>,
-    max_agents: usize,
     capacity_wait: Duration,
     idle: IdleAgents,
     state: Mutex<State>,
@@ -44,7 +44,9 @@ pub(crate) struct Pool {
     stop: CancellationToken,
 }
 
+#[derive(Default)]
 struct State {
+    max_agents: usize,
     stocks: BTreeMap<String, Stock>,
     /// Every sandbox, from before its start until it is gone.
     slots: HashSet<SandboxId>,
@@ -84,25 +86,67 @@ impl Drop for Slot {
 impl Pool {
     pub(crate) fn new(
         sandboxes: Arc<Sandboxes>,
-        specs: impl Iterator<Item = Arc<AgentSpec>>,
-        max_agents: usize,
         capacity_wait: Duration,
         stop: CancellationToken,
     ) -> Arc<Self> {
-        let stocks =
-            specs.map(|spec| (spec.name.clone(), Stock::new(spec, &sandboxes.system()))).collect();
-        let state =
-            State { stocks, slots: HashSet::new(), leaving: HashSet::new(), line: Line::default() };
+        let (changed, started) = (Notify::new(), Notify::new());
         Arc::new(Self {
             sandboxes,
-            max_agents,
             capacity_wait,
             idle: IdleAgents::new(),
-            state: Mutex::new(state),
-            changed: Notify::new(),
-            started: Notify::new(),
+            state: Mutex::default(),
+            changed,
+            started,
             stop,
         })
+    }
+
+    /// Replaces the warm agents of each kind that has changed. Those of sessions are left alone.
+    pub(crate) fn configure(&self, specs: &BTreeMap<String, Arc<AgentSpec>>, max_agents: usize) {
+        let State { stocks, leaving, max_agents: limit, .. } = &mut *self.state.lock();
+        *limit = max_agents;
+        for (name, spec) in specs {
+            stocks
+                .entry(name.clone())
+                .or_insert_with(|| Stock::new(spec.clone(), &self.sandboxes.system()));
+        }
+        for (name, stock) in stocks {
+            leaving.extend(stock.replace(specs.get(name), &self.sandboxes.system()));
+        }
+        self.changed.notify_one();
+    }
+
+    /// A place among the tenant's active sessions. Its own idle ones give way, once unreserved.
+    pub(crate) async fn admit_tenant(&self, tenant: &Tenant) -> Result<Place> {
+        let deadline = Instant::now() + self.capacity_wait;
+        loop {
+            let freed = tenant.active.freed.notified();
+            let refusal = match tenant.admit_agent() {
+                Ok(place) => return Ok(place),
+                Err(refusal) => refusal,
+            };
+            let is_own = |occupancy: &Occupancy| {
+                occupancy.account().is_ok_and(|account| account.owner.tenant == tenant.name)
+            };
+            if self.evict_one(&mut self.state.lock().leaving, is_own).is_none() {
+                return Err(refusal);
+            }
+            tokio::time::timeout_at(deadline, freed).await.map_err(|_| refusal)?;
+        }
+    }
+
+    /// Asks the longest idle of the agents that `may_go` to give way.
+    fn evict_one(
+        &self,
+        leaving: &mut HashSet<SandboxId>,
+        may_go: impl Fn(&Occupancy) -> bool,
+    ) -> Option<()> {
+        let (occupancy, spell) = self.idle.longest_unreserved(|occupancy| {
+            !leaving.contains(&occupancy.sandbox) && may_go(occupancy)
+        })?;
+        occupancy.signal(Signal::Evict { spell });
+        leaving.insert(occupancy.sandbox);
+        Some(())
     }
 
     /// An agent for a session of `tenant`: on `folder` if it has one, and else a warm one if possible.
@@ -112,7 +156,7 @@ impl Pool {
         tenant: Arc<str>,
         folder: Option<Folder>,
     ) -> Result<Agent> {
-        let full = || Error::at_capacity(format!("all {} agents are in use", self.max_agents));
+        let full = || Error::at_capacity("all of the gateway's agents are in use");
         let (grant, granted) = oneshot::channel();
         {
             let mut state = self.state.lock();
@@ -121,7 +165,8 @@ impl Pool {
                 stock.check_backoff()?;
             }
             let waiter = Waiter { warm: folder.is_none().then(|| spec.name.clone()), grant };
-            state.line.join(tenant, waiter, self.max_agents).map_err(|_| full())?;
+            let limit = state.max_agents;
+            state.line.join(tenant, waiter, limit).map_err(|_| full())?;
         }
         self.admit();
         match timeout(self.capacity_wait, granted).await {
@@ -134,7 +179,7 @@ impl Pool {
     /// Whether an agent could start without displacing another.
     pub(crate) fn has_room(&self) -> bool {
         let state = self.state.lock();
-        state.slots.len() < self.max_agents
+        state.slots.len() < state.max_agents
             && state.line.is_empty()
             && self.sandboxes.check_reserve().is_ok()
     }
@@ -146,7 +191,7 @@ impl Pool {
             let started = self.started.notified();
             {
                 let mut state = self.state.lock();
-                let is_full = state.slots.len() >= self.max_agents;
+                let is_full = state.slots.len() >= state.max_agents;
                 let stock = state.stock(spec);
                 if stock.answer.is_some()
                     || stock.check_backoff().is_err()
@@ -215,25 +260,18 @@ impl Pool {
             let warm = waiter.warm.as_ref().and_then(|name| state.stocks.get_mut(name)?.take());
             let grant = warm
                 .map(|agent| Grant::Warm(agent.into()))
-                .or_else(|| self.slot(&mut state.slots).map(Grant::Room));
+                .or_else(|| self.slot(&mut state.slots, state.max_agents).map(Grant::Room));
             let Some(grant) = grant else { break };
             grants.extend(state.line.pop().map(|waiter| (waiter, grant)));
         }
 
         while state.leaving.len() < state.line.len() {
             let fullest = state.stocks.values_mut().max_by_key(|stock| stock.spares());
-            let leaver = match fullest.and_then(Stock::take) {
-                Some(spare) => spare.sandbox.occupancy.sandbox,
-                None => {
-                    let Some((occupancy, spell)) = self.idle.longest_unreserved(&state.leaving)
-                    else {
-                        break;
-                    };
-                    occupancy.signal(Signal::Evict { spell });
-                    occupancy.sandbox
-                }
-            };
-            state.leaving.insert(leaver);
+            if let Some(spare) = fullest.and_then(Stock::take) {
+                state.leaving.insert(spare.sandbox.occupancy.sandbox);
+            } else if self.evict_one(&mut state.leaving, |_| true).is_none() {
+                break;
+            }
         }
         drop(guard);
 
@@ -242,8 +280,8 @@ impl Pool {
         }
     }
 
-    fn slot(self: &Arc<Self>, slots: &mut HashSet<SandboxId>) -> Option<Slot> {
-        (slots.len() < self.max_agents).then(|| self.slot_for(SandboxId::random(), slots))
+    fn slot(self: &Arc<Self>, slots: &mut HashSet<SandboxId>, limit: usize) -> Option<Slot> {
+        (slots.len() < limit).then(|| self.slot_for(SandboxId::random(), slots))
     }
 
     fn slot_for(self: &Arc<Self>, id: SandboxId, slots: &mut HashSet<SandboxId>) -> Slot {
@@ -258,10 +296,10 @@ impl Pool {
 
     /// Starts warm agents where they lack, unless a session waits for the room.
     fn refill(self: &Arc<Self>) {
-        let State { stocks, slots, line, .. } = &mut *self.state.lock();
+        let State { stocks, slots, line, max_agents, .. } = &mut *self.state.lock();
         for stock in stocks.values_mut().filter(|_| line.is_empty()) {
             while stock.lacks(REFILLS_AT_ONCE)
-                && let Some(slot) = self.slot(slots)
+                && let Some(slot) = self.slot(slots, *max_agents)
             {
                 stock.starting += 1;
                 let (pool, spec) = (self.clone(), stock.spec.clone());
@@ -269,7 +307,7 @@ impl Pool {
                     let started = pool.start(&spec, None, slot).await;
                     let mut state = pool.state.lock();
                     state.stock(&spec).starting -= 1;
-                    state.stock(&spec).extend(started.ok());
+                    state.stock(&spec).extend(&spec, started.ok());
                     pool.changed.notify_one();
                 }));
             }
@@ -306,7 +344,7 @@ impl Pool {
         }
         // On a session's own files an agent may fail, or speak, for reasons that are that session's.
         if is_new {
-            self.state.lock().stock(spec).note(&started);
+            self.state.lock().stock(spec).note(spec, &started);
             self.started.notify_waiters();
         }
         started

@@ -28,6 +28,7 @@ pub(super) struct Stock {
     /// A client waits for `answer`, so one agent is needed even if none is kept warm.
     pub(super) asked_for: bool,
     pub(super) starting: usize,
+    is_offered: bool,
     spare: VecDeque<Agent>,
     failure: Option<Failure>,
 }
@@ -41,8 +42,7 @@ struct Failure {
 
 impl Stock {
     pub(super) fn new(spec: Arc<AgentSpec>, folder: &Path) -> Self {
-        let program =
-            digest(&SHA256, format!("{:?}", (&spec.image, &spec.command, &spec.env)).as_bytes());
+        let program = digest(&SHA256, spec.launch().as_bytes());
         let answer_file =
             folder.join(format!("{}-{}.json", spec.name, hex::encode(&program.as_ref()[..8])));
         Self {
@@ -51,6 +51,7 @@ impl Stock {
             answer_file,
             asked_for: false,
             starting: 0,
+            is_offered: true,
             spare: VecDeque::new(),
             failure: None,
         }
@@ -64,8 +65,31 @@ impl Stock {
         !self.spare.is_empty()
     }
 
-    pub(super) fn extend(&mut self, agent: Option<Agent>) {
-        self.spare.extend(agent);
+    /// Takes an agent that was started by `spec`, unless that has been replaced meanwhile.
+    pub(super) fn extend(&mut self, spec: &AgentSpec, agent: Option<Agent>) {
+        self.spare.extend(agent.filter(|_| self.is_current(spec)));
+    }
+
+    fn is_current(&self, spec: &AgentSpec) -> bool {
+        self.is_offered && spec.launch() == self.spec.launch()
+    }
+
+    /// With no `spec`, the kind is no longer offered. Returns the sandboxes that are dropped.
+    pub(super) fn replace(
+        &mut self,
+        spec: Option<&Arc<AgentSpec>>,
+        folder: &Path,
+    ) -> Vec<SandboxId> {
+        if let Some(spec) = spec.filter(|spec| self.is_current(spec)) {
+            self.spec = spec.clone();
+            return Vec::new();
+        }
+        let new = Self::new(spec.unwrap_or(&self.spec).clone(), folder);
+        let old = std::mem::replace(
+            self,
+            Self { starting: self.starting, is_offered: spec.is_some(), ..new },
+        );
+        old.spare.iter().map(|agent| agent.sandbox.occupancy.sandbox).collect()
     }
 
     /// The oldest spare agent that is still alive.
@@ -78,7 +102,8 @@ impl Stock {
     pub(super) fn lacks(&self, at_once: usize) -> bool {
         let wanted = self.spec.warm.max(self.asked_for.into());
         let at_once = if self.failure.is_some() || self.answer.is_none() { 1 } else { at_once };
-        self.spare.len() + self.starting < wanted
+        self.is_offered
+            && self.spare.len() + self.starting < wanted
             && self.starting < at_once
             && self.failure.as_ref().is_none_or(|last| last.at.elapsed() >= last.backoff)
     }
@@ -93,7 +118,10 @@ impl Stock {
         }
     }
 
-    pub(super) fn note(&mut self, started: &Result<Agent>) {
+    pub(super) fn note(&mut self, spec: &AgentSpec, started: &Result<Agent>) {
+        if !self.is_current(spec) {
+            return;
+        }
         self.asked_for = false;
         match started {
             Ok(agent) if self.answer.as_ref() == Some(&agent.answer) => {}

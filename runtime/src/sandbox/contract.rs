@@ -212,13 +212,8 @@ async fn an_adopted_sandbox_resumes_its_output_and_takes_each_input_once(host: &
     successor.reconcile(&HashSet::from([id])).await.unwrap();
     let inputs = vec![(2, prompt("say twice")), (3, prompt("sleep 200\nsay never sent"))];
     let stored = Recovery { state: Vec::new(), link_offset, inputs };
-    let claim = Claim {
-        session: crate::SessionId::random(),
-        budget: successor.budget.clone(),
-        signals: mpsc::channel(1).0,
-    };
     let (sandbox, mut link) =
-        successor.adopt(&host.spec, folder, (), id, (claim, &stored)).await.unwrap();
+        successor.adopt(&host.spec, folder, (), id, (None, &stored)).await.unwrap();
     assert_eq!(listen(&mut link).await.0, ["not stored"]);
     assert_eq!(listen(&mut link).await.0, ["never sent"]);
     assert_eq!(run(&mut link, "say new").await, ["new"]);

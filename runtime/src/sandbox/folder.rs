@@ -87,7 +87,7 @@ impl Folder {
     }
 
     /// The disk space that the folder takes.
-    pub(super) async fn size(&self) -> io::Result<u64> {
+    pub(crate) async fn size(&self) -> io::Result<u64> {
         let folder = self.clone();
         blocking(move || folder.measure()).await
     }

@@ -48,7 +48,7 @@ const SHIM_PATH: &str = "/.acpgate/shim";
 const BEATS_PER_TIMEOUT: u32 = 5;
 
 /// Which backend to use.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct BackendChoice {
     /// Unset: Docker if it answers, and else the local backend.
     pub kind: Option<BackendKind>,
@@ -157,11 +157,11 @@ impl Sandboxes {
         folder: Folder,
         held: impl Send + Sync + 'static,
         id: SandboxId,
-        (claim, stored): (Claim, &Recovery),
+        (claim, stored): (Option<Claim>, &Recovery),
     ) -> Result<(Arc<Sandbox>, Link)> {
         let mut sandbox = Sandbox::new(self, id, spec, folder, held).await;
         // A model call may be waiting at the socket already.
-        sandbox.occupancy.claim(claim);
+        claim.into_iter().for_each(|claim| sandbox.occupancy.claim(claim));
         let hello = sandbox
             .listen()
             .or_fail(Reason::AgentExited, "the agent's sandbox cannot be reached")?;
@@ -205,14 +205,7 @@ impl Sandboxes {
     }
 
     fn orders<'a>(&self, spec: &'a AgentSpec) -> Start<'a> {
-        const NO_PROXY: &str = "127.0.0.1,localhost";
-        let base = [
-            ("HOME", HOME),
-            ("USER", "agent"),
-            ("SHELL", "/bin/bash"),
-            ("NO_PROXY", NO_PROXY),
-            ("no_proxy", NO_PROXY),
-        ];
+        let base = [("HOME", HOME), ("USER", "agent"), ("SHELL", "/bin/bash")];
         let borrowed = |(key, value): (&'a String, &'a String)| (key.as_str(), value.as_str());
         Start {
             timing: timing(spec),

@@ -6,7 +6,7 @@ use tokio::net::UnixStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::id::SandboxId;
-use crate::{Budget, Error, Reason, Result, SessionId};
+use crate::{Account, Error, Reason, Result, Tokens};
 
 /// News for the session of a sandbox.
 #[derive(Debug)]
@@ -17,11 +17,14 @@ pub(crate) enum Signal {
     Activity,
     /// A model call ended, with this failure if any.
     ModelCall(Option<String>),
+    /// A line for the session's log.
+    Log(String),
+    /// The size of the session's files.
+    Measured(u64),
     /// The sandbox must stop.
     Fault(Box<Error>),
 }
 
-#[derive(Debug)]
 pub struct Occupancy {
     pub sandbox: SandboxId,
     /// The name of its kind of agent.
@@ -30,10 +33,8 @@ pub struct Occupancy {
     model_calls: Arc<Semaphore>,
 }
 
-#[derive(Debug)]
 pub(crate) struct Claim {
-    pub(crate) session: SessionId,
-    pub(crate) budget: Budget,
+    pub(crate) account: Arc<Account>,
     pub(crate) signals: mpsc::Sender<Signal>,
 }
 
@@ -48,58 +49,66 @@ impl Occupancy {
     }
 
     pub(crate) fn claim(&self, claim: Claim) {
-        self.claim.set(claim).expect("a sandbox serves one session");
+        assert!(self.claim.set(claim).is_ok(), "a sandbox serves one session");
     }
 
-    pub fn session(&self) -> Option<SessionId> {
-        self.claim.get().map(|claim| claim.session)
-    }
-
-    /// A full queue drops the signal. That loses nothing: what fills the queue is activity, which
-    /// makes an eviction stale, and a fault is found again.
-    pub(crate) fn signal(&self, signal: Signal) {
-        if let Some(claim) = self.claim.get() {
-            claim.signals.try_send(signal).ok();
-        }
-    }
-
-    /// Admits one model call.
-    pub fn begin_model_call(self: &Arc<Self>) -> Result<ModelCall> {
+    /// A warm sandbox has none, so nothing leaves it and no secret is its.
+    pub fn account(&self) -> Result<&Arc<Account>> {
         let claim = self
             .claim
             .get()
             .ok_or_else(|| Reason::Forbidden.because("this sandbox serves no session yet"))?;
+        Ok(&claim.account)
+    }
+
+    /// A full queue drops the signal. Activity leaves most of it to the others, and what is lost
+    /// then is a line of a flood of refusals, or is found again.
+    pub(crate) fn signal(&self, signal: Signal) {
+        let Some(Claim { signals, .. }) = self.claim.get() else { return };
+        if !matches!(signal, Signal::Activity) || signals.capacity() > signals.max_capacity() - 2 {
+            signals.try_send(signal).ok();
+        }
+    }
+
+    /// Says that the sandbox is using the network, which keeps it from being evicted.
+    pub fn note_activity(&self) {
+        self.signal(Signal::Activity);
+    }
+
+    pub fn log(&self, line: String) {
+        self.signal(Signal::Log(line));
+    }
+
+    /// Admits one model call.
+    pub fn begin_model_call(self: &Arc<Self>) -> Result<ModelCall> {
+        // An agent would retry for minutes, so its turn is ended with the reason.
+        let admitted = self.account()?.tenant.check_model(&self.agent);
+        admitted.inspect_err(|error| self.signal(Signal::Fault(error.clone().into())))?;
         let place = self.model_calls.clone().try_acquire_owned();
         let _place = place
             .map_err(|_| Error::at_capacity("this session has too many model calls under way"))?;
-        self.signal(Signal::Activity);
-        Ok(ModelCall { budget: claim.budget.clone(), occupancy: self.clone(), _place })
+        self.note_activity();
+        Ok(ModelCall { occupancy: self.clone(), _place })
     }
 }
 
 /// A model call under way.
-#[derive(Debug)]
 pub struct ModelCall {
-    /// That of the session's tenant.
-    pub budget: Budget,
     occupancy: Arc<Occupancy>,
     _place: OwnedSemaphorePermit,
 }
 
 impl ModelCall {
-    /// Says that the call is still streaming.
-    pub fn progress(&self) {
-        self.occupancy.signal(Signal::Activity);
-    }
-
-    /// Says how the call went. `failure` may be shown to the client.
-    pub fn end(self, failure: Option<String>) {
+    /// Says how the call went, and stores what it used. `failure` may be shown to the client.
+    pub async fn end(self, failure: Option<String>, tokens: Option<Tokens>) {
         self.occupancy.signal(Signal::ModelCall(failure));
+        if let (Ok(account), Some(tokens)) = (self.occupancy.account(), tokens) {
+            account.charge(&self.occupancy.agent, tokens).await;
+        }
     }
 }
 
 /// A connection that an agent made to the outside, for the gateway to serve.
-#[derive(Debug)]
 pub struct Egress {
     pub stream: UnixStream,
     pub occupancy: Arc<Occupancy>,

@@ -110,7 +110,7 @@ impl Sandboxes {
             let before = std::mem::take(&mut sizes);
             let live: Vec<_> = self.live.iter().map(|entry| entry.value().clone()).collect();
             for (occupancy, folder) in
-                live.iter().filter(|(occupancy, _)| occupancy.session().is_some())
+                live.iter().filter(|(occupancy, _)| occupancy.account().is_ok())
             {
                 let fault = match folder.size().await {
                     Ok(size) if size > limit.as_u64() => Some(
@@ -119,6 +119,7 @@ impl Sandboxes {
                     ),
                     Ok(size) => {
                         sizes.insert(occupancy.sandbox, size);
+                        occupancy.signal(Signal::Measured(size));
                         self.check_reserve()
                             .err()
                             .filter(|_| size > before.get(&occupancy.sandbox).copied().unwrap_or(0))

@@ -3,9 +3,10 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::account::Credentials;
 use super::settings::Settings;
 use crate::acp::schema::InitializeRequest;
-use crate::acp::{Frame, Update, capabilities};
+use crate::acp::{Frame, Update, capabilities, extension};
 use crate::permission::{Guard, Remembered};
 use crate::sandbox::WORKSPACE;
 use crate::settings::AgentSpec;
@@ -33,6 +34,7 @@ pub(crate) struct Memory {
     /// The mode that its first agent started in.
     pub(crate) first_mode: Option<String>,
     pub(crate) remembered: Remembered,
+    pub(crate) credentials: Credentials,
     pub(crate) title: Option<String>,
 }
 
@@ -89,7 +91,7 @@ impl Setup {
             .collect();
 
         if let Some(Value::Object(mut meta)) = params.remove("_meta") {
-            meta.retain(|key, _| spec.pass_meta.contains(key));
+            meta.retain(|key, _| spec.pass_meta.contains(key) && key != extension::NAME);
             params.extend((!meta.is_empty()).then(|| ("_meta".into(), meta.into())));
         }
         // The second names folders on the client's machine.
@@ -98,9 +100,18 @@ impl Setup {
         Ok((Self { initialize: initialize.clone(), params, dropped_servers }, cwd))
     }
 
-    /// The parameters, with what keeps this agent asking.
+    /// The parameters, with what keeps this agent asking, and its routes in place of their servers.
     pub(super) fn params_for(&self, spec: &AgentSpec) -> Map<String, Value> {
         let mut params = self.params.clone();
+        for server in
+            params.get_mut("mcpServers").and_then(Value::as_array_mut).into_iter().flatten()
+        {
+            if let Some(url) =
+                spec.routes.iter().find_map(|route| route.lead(server["url"].as_str()?))
+            {
+                server["url"] = url.into();
+            }
+        }
         if spec.permissions.need_asking()
             && !spec.asking.meta.is_empty()
             && let Value::Object(meta) = params.entry("_meta").or_insert_with(|| Map::new().into())
@@ -122,6 +133,7 @@ impl Memory {
             settings: Settings::default(),
             first_mode: None,
             remembered: Remembered::default(),
+            credentials: Credentials::default(),
             title: None,
         }
     }

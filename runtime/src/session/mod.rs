@@ -1,31 +1,41 @@
 //! Sessions: the rules as a state machine, and one task for each live session that drives it.
 
+mod access;
+pub(crate) mod account;
 mod driver;
+mod handle;
 mod machine;
 mod memory;
 pub(crate) mod question_id;
 mod settings;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use dashmap::DashMap;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use access::Acl;
+pub use access::{Access, Grant};
+pub(crate) use driver::DELETE;
 use driver::{Beginning, Driver};
+pub(crate) use handle::{Command, Errand, Handle};
 pub(crate) use machine::{Event, Replay, Request, Response, Ticket};
 pub(crate) use memory::Setup;
 
-use crate::connection::{Outbox, Reply};
 use crate::journal::Committer;
+use crate::ledger::Line;
 use crate::pool::Pool;
 use crate::sandbox::Sandboxes;
 use crate::settings::{AgentSpec, Limits};
-use crate::store::{Record, Sealer, Store};
-use crate::{Budget, Context, Error, Owner, Reason, Result, SandboxId, SessionId};
+use crate::store::{Change, Record, Sealer, Store};
+use crate::tenant::Tenants;
+use crate::{Budget, Caller, Context, Error, Owner, Reason, Result, SandboxId, SessionId};
 
 /// How many commands can wait for a session before their senders do.
 const COMMANDS: usize = 16;
@@ -35,8 +45,10 @@ const LINGER: Duration = Duration::from_secs(10);
 /// The live sessions, and what they share.
 pub(crate) struct Sessions {
     pub(crate) store: Arc<dyn Store>,
-    pub(crate) committer: Committer,
-    pub(crate) sealer: Sealer,
+    pub(crate) committer: Arc<Committer>,
+    pub(crate) sealer: Arc<Sealer>,
+    pub(crate) agents: ArcSwap<BTreeMap<String, Arc<AgentSpec>>>,
+    pub(crate) tenants: Tenants,
     pub(crate) pool: Arc<Pool>,
     pub(crate) sandboxes: Arc<Sandboxes>,
     pub(crate) limits: Arc<Limits>,
@@ -48,107 +60,89 @@ pub(crate) struct Sessions {
     pub(crate) hands_over: AtomicBool,
 }
 
-/// The way to a session's task, which lives as long as a handle does. Only [`Sessions::create`] and
-/// [`Sessions::find`] give one out, so no session is reached without its owner being checked.
-#[derive(Clone)]
-pub(crate) struct Handle {
-    pub(crate) id: SessionId,
-    owner: Owner,
-    spec: Arc<AgentSpec>,
-    commands: mpsc::Sender<Box<Command>>,
-}
-
-pub(crate) enum Command {
-    /// Also attaches the client, if it is not attached.
-    Request(Reply, Request),
-    Event(Event<'static>),
-    Detach(Arc<Outbox>),
-}
-
-impl Handle {
-    /// Gives `reply` back if the session's task has ended.
-    pub(crate) async fn request(&self, reply: Reply, request: Request) -> Option<Reply> {
-        let Ok(room) = self.commands.reserve().await else { return Some(reply) };
-        room.send(Command::Request(reply, request).into());
-        None
-    }
-
-    pub(crate) async fn send(&self, command: Command) {
-        self.commands.send(command.into()).await.ok();
-    }
-
-    /// For a command whose loss costs only a little memory for a while.
-    pub(crate) fn try_send(&self, command: Command) {
-        self.commands.try_send(command.into()).ok();
-    }
-}
-
 impl Sessions {
+    pub(crate) fn spec(&self, agent: &str) -> Option<Arc<AgentSpec>> {
+        self.agents.load().get(agent).cloned()
+    }
+
     /// A session that waits for [`Request::Create`]. The same `key` gives the same session.
-    pub(crate) fn create(
+    pub(crate) async fn create(
         self: &Arc<Self>,
         owner: &Owner,
-        spec: &Arc<AgentSpec>,
-        (setup, cwd): (Setup, String),
+        agent: &str,
+        new: NewSession,
         key: Option<&str>,
-    ) -> Handle {
-        let id = key
-            .map_or_else(SessionId::random, |key| self.sealer.session_id(owner, &spec.name, key));
-        self.spawn(
-            id,
-            owner,
-            spec,
-            Beginning::New { setup: setup.into(), cwd, may_exist: key.is_some() },
-        )
+    ) -> Result<Handle> {
+        let id =
+            key.map_or_else(SessionId::random, |key| self.sealer.session_id(owner, agent, key));
+        if key.is_some()
+            && let Some(stored) = self.reach(id, |_| true).await?
+        {
+            return Ok(stored);
+        }
+        Ok(self.spawn(id, Acl::new(owner.clone(), Vec::new()), agent, Beginning::New(new.into())))
     }
 
     /// Goes on with a session that was awake under an earlier gateway.
-    pub(crate) fn revive(
+    pub(crate) async fn revive(
         self: &Arc<Self>,
-        record: &Record,
-        spec: &Arc<AgentSpec>,
+        record: Record,
         sandbox: Option<SandboxId>,
-    ) {
+    ) -> Result<()> {
+        let acl = Acl::new(record.owner, self.store.grants(record.summary.id).await?);
         let slot = sandbox.map(|id| self.pool.count_in(id));
-        self.spawn(record.summary.id, &record.owner, spec, Beginning::Stored(slot));
+        self.spawn(record.summary.id, acl, &record.agent, Beginning::Stored(slot));
+        Ok(())
+    }
+
+    /// The only way from a caller to a session that exists.
+    pub(crate) async fn find(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: SessionId,
+        needed: Access,
+    ) -> Result<Handle> {
+        let found = self.reach(id, |acl| acl.access(caller).is_some()).await?;
+        let handle = found.ok_or_else(Error::session_not_found)?;
+        handle.acl.require(caller, needed).map(|()| handle)
+    }
+
+    /// Starts the session's task if it has none, and is `wanted`.
+    pub(crate) async fn reach(
+        self: &Arc<Self>,
+        id: SessionId,
+        wanted: impl FnOnce(&Acl) -> bool,
+    ) -> Result<Option<Handle>> {
+        if let Some(live) = self.live.get(&id) {
+            return Ok(Some(live.clone()));
+        }
+        let Some((record, _)) = self.store.session(id).await? else { return Ok(None) };
+        let acl = Acl::new(record.owner, self.store.grants(id).await?);
+        Ok(wanted(&acl).then(|| self.spawn(id, acl, &record.agent, Beginning::Stored(None))))
     }
 
     /// The files go first: that needs no room on the disk, and the record is all that names them.
-    async fn erase(&self, id: SessionId) -> Result<()> {
+    async fn erase(&self, id: SessionId, audit: Vec<Line>) -> Result<()> {
         let Some((record, _)) = self.store.session(id).await? else { return Ok(()) };
         let folder = self.sandboxes.folder(record.folder);
         folder.disown().or_fail(Reason::StoreFailed, "the session's files could not be erased")?;
         folder.erase_if_unowned().await;
+        // It must be counted before it goes, or it would be taken off twice.
+        let tenant = self.tenants.get(&record.owner.tenant).await;
         self.store.erase(id).await?;
-        tracing::info!(session = %id, "a session was deleted");
-        Ok(())
-    }
-
-    /// A session that is someone else's, or another agent's, is not found.
-    pub(crate) async fn find(
-        self: &Arc<Self>,
-        owner: &Owner,
-        spec: &Arc<AgentSpec>,
-        id: SessionId,
-    ) -> Result<Handle> {
-        let live = self.live.get(&id).map(|handle| handle.clone());
-        match live {
-            Some(handle) if handle.owner == *owner && handle.spec.name == spec.name => Ok(handle),
-            Some(_) => Err(Error::session_not_found()),
-            None => match self.store.session(id).await? {
-                Some((record, _)) if record.owner == *owner && record.agent == spec.name => {
-                    Ok(self.spawn(id, owner, spec, Beginning::Stored(None)))
-                }
-                _ => Err(Error::session_not_found()),
-            },
+        if let Ok(tenant) = tenant {
+            tenant.stored.release();
+            tenant.note_disk(record.disk, 0);
         }
+        tracing::info!(session = %id, "a session was deleted");
+        self.committer.commit(Change { lines: audit, ..Change::empty(id) }, true).await
     }
 
     fn spawn(
         self: &Arc<Self>,
         id: SessionId,
-        owner: &Owner,
-        spec: &Arc<AgentSpec>,
+        acl: Arc<Acl>,
+        agent: &str,
         beginning: Beginning,
     ) -> Handle {
         let entry = self.live.entry(id).or_insert_with(|| {
@@ -156,13 +150,20 @@ impl Sessions {
             self.tasks.spawn(Driver::run(
                 self.clone(),
                 id,
-                owner.clone(),
-                spec.clone(),
+                acl.clone(),
+                agent.into(),
                 beginning,
                 inbox,
             ));
-            Handle { id, owner: owner.clone(), spec: spec.clone(), commands }
+            Handle::new(id, agent.into(), acl, commands)
         });
         entry.clone()
     }
+}
+
+pub(crate) struct NewSession {
+    pub(crate) setup: Setup,
+    /// As the client sent it.
+    pub(crate) cwd: String,
+    pub(crate) credentials: account::CredentialChanges,
 }

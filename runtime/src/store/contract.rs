@@ -2,6 +2,8 @@
 
 use super::*;
 use crate::journal::{Kind, Page};
+use crate::ledger::{self, Tokens, Usage};
+use crate::session::Access;
 
 /// Makes a test of each case, given a function from a folder and a log limit to a store.
 macro_rules! suite {
@@ -12,6 +14,8 @@ macro_rules! suite {
             a_commit_stores_everything_or_nothing,
             a_list_pages_through_its_owners_sessions_only,
             a_log_keeps_its_end,
+            a_shared_session_is_listed_within_its_tenant_only,
+            the_ledger_pages_by_its_filters_and_outlives_sessions,
             a_recovery_has_the_latest_offset_and_the_inputs_not_yet_taken,
             erasing_removes_one_session_whole
         );
@@ -45,6 +49,7 @@ fn created(subject: &str, updated_at: u64, pages: usize) -> Change {
         owner: owner(subject),
         agent: "demo".into(),
         folder: FolderId::random(),
+        disk: updated_at,
         summary: Summary {
             id: session,
             cwd: format!("/{}", updated_at % 2),
@@ -195,4 +200,96 @@ pub(super) async fn a_recovery_has_the_latest_offset_and_the_inputs_not_yet_take
         (store.awake().await.unwrap(), store.recovery(session).await.unwrap()),
         (vec![], None)
     );
+}
+
+pub(super) async fn a_shared_session_is_listed_within_its_tenant_only<S: Store>(
+    open: impl Fn() -> S,
+) {
+    let store = open();
+    let grants = vec![Grant { issuer: "iss".into(), subject: "bob".into(), access: Access::View }];
+    let shared =
+        stored(&store, Change { grants: Some(grants.clone()), ..created("ann", 5, 0) }).await;
+    let own = stored(&store, created("bob", 3, 0)).await;
+    let listed = async |owner| {
+        let found = store
+            .list(Query { owner, agent: "demo".into(), cwd: None, after: None, limit: 9 })
+            .await
+            .unwrap();
+        Vec::from_iter(found.iter().map(|session| session.id))
+    };
+    assert_eq!(
+        (store.grants(shared).await.unwrap(), listed(owner("bob")).await),
+        (grants, vec![shared, own])
+    );
+    assert_eq!(listed(Owner { tenant: "other".into(), ..owner("bob") }).await, []);
+    assert_eq!(
+        store.select(Selection::Unused { agent: "demo".into(), before: 5 }).await.unwrap(),
+        [own]
+    );
+    assert_eq!(store.select(Selection::OfTenant("acme".into())).await.unwrap().len(), 2);
+
+    stored(&store, Change { grants: Some(Vec::new()), ..Change::empty(shared) }).await;
+    assert_eq!(listed(owner("bob")).await, [own]);
+}
+
+pub(super) async fn the_ledger_pages_by_its_filters_and_outlives_sessions<S: Store>(
+    open: impl Fn() -> S,
+) {
+    let store = open();
+    let (kept, erased) =
+        (stored(&store, created("ann", 5, 0)).await, stored(&store, created("bob", 7, 0)).await);
+    let usage = Usage {
+        tokens: Tokens { input_tokens: 3, output_tokens: 4, ..Tokens::default() },
+        ..Usage::default()
+    };
+    let lines = vec![
+        Line::usage(&owner("ann"), kept, &usage),
+        Line::audit(&owner("bob"), &"acme".into(), None, "tenant.update", serde_json::Value::Null),
+        Line::usage(&owner("bob"), erased, &usage),
+        Line::usage(&Owner { tenant: "other".into(), ..owner("bob") }, kept, &usage),
+    ];
+    stored(
+        &store,
+        Change {
+            lines: lines.clone(),
+            tenant: Some(("zeta".into(), vec![9])),
+            ..Change::empty(kept)
+        },
+    )
+    .await;
+    store.erase(erased).await.unwrap();
+
+    let all = LineQuery {
+        book: Book::Usage,
+        tenant: None,
+        issuer: None,
+        subject: None,
+        session: None,
+        after: 0,
+        limit: 9,
+    };
+    let first = store.lines(LineQuery { limit: 1, ..all.clone() }).await.unwrap()[0].0;
+    for (query, expected) in [
+        (LineQuery { after: first, ..all.clone() }, &[2, 3][..]),
+        (
+            LineQuery { tenant: Some("acme".into()), subject: Some("bob".into()), ..all.clone() },
+            &[2],
+        ),
+        (LineQuery { session: Some(kept), ..all.clone() }, &[0, 3]),
+        (LineQuery { issuer: Some("other".into()), ..all.clone() }, &[]),
+        (LineQuery { book: Book::Audit, ..all }, &[1]),
+    ] {
+        let found = store.lines(query).await.unwrap();
+        assert!(
+            found.iter().map(|(_, line)| line).eq(expected.iter().map(|at| &lines[*at])),
+            "{found:?}"
+        );
+    }
+    let tenant = store.tenant("acme", ledger::day_of(lines[0].at)).await.unwrap();
+    assert_eq!(
+        (tenant.sessions, tenant.disk, tenant.tokens_by_day.iter().map(|day| day.1).sum()),
+        (1, 5, 14u64)
+    );
+    assert_eq!(store.tenant("zeta", 0).await.unwrap().sealed, Some(vec![9]));
+    assert_eq!(store.tenant_names("", 9).await.unwrap(), ["acme", "zeta"]);
 }

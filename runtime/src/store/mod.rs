@@ -16,6 +16,8 @@ pub(crate) use sqlite::Sqlite;
 
 use crate::id::FolderId;
 use crate::journal::Head;
+use crate::ledger::{Book, Line};
+use crate::session::Grant;
 use crate::{Owner, Result, SandboxId, SessionId};
 
 #[async_trait]
@@ -25,7 +27,7 @@ pub(crate) trait Store: Send + Sync {
 
     async fn session(&self, id: SessionId) -> Result<Option<(Record, Head)>>;
 
-    /// The matching sessions, the most recently updated first.
+    /// The matching sessions, own and shared, the most recently updated first.
     async fn list(&self, query: Query) -> Result<Vec<Summary>>;
 
     /// The row that holds the entry `seq`, and those after it, up to about `bytes` of entries.
@@ -39,10 +41,24 @@ pub(crate) trait Store: Send + Sync {
     /// The response to the prompt that had this `turnId`, if its turn has ended.
     async fn turn_result(&self, id: SessionId, turn_id: &str) -> Result<Option<Vec<u8>>>;
 
+    async fn grants(&self, id: SessionId) -> Result<Vec<Grant>>;
+
+    /// Some of the sessions that match.
+    async fn select(&self, selection: Selection) -> Result<Vec<SessionId>>;
+
+    /// `first_day` bounds [`StoredTenant::tokens_by_day`].
+    async fn tenant(&self, name: &str, first_day: u64) -> Result<StoredTenant>;
+
+    /// In order, those that have a record or a session.
+    async fn tenant_names(&self, after: &str, limit: usize) -> Result<Vec<String>>;
+
+    /// With their ids, which rise in the order of their commits.
+    async fn lines(&self, query: LineQuery) -> Result<Vec<(u64, Line)>>;
+
     /// The end of a session's log.
     async fn log(&self, id: SessionId) -> Result<Vec<u8>>;
 
-    /// Removes a session, and all that is stored of it.
+    /// Removes a session, and all that is stored of it but its lines in the ledger.
     async fn erase(&self, id: SessionId) -> Result<()>;
 
     async fn ping(&self) -> Result<()>;
@@ -66,6 +82,11 @@ pub(crate) struct Change {
     pub(crate) inputs_taken: Option<u64>,
     /// The responses of turns that have ended, by their `turnId`.
     pub(crate) results: Vec<(Arc<str>, Vec<u8>)>,
+    /// Replaces those whom the session is shared with.
+    pub(crate) grants: Option<Vec<Grant>>,
+    pub(crate) lines: Vec<Line>,
+    /// Creates or replaces a tenant's encrypted record.
+    pub(crate) tenant: Option<(Arc<str>, Vec<u8>)>,
 }
 
 impl Change {
@@ -80,7 +101,15 @@ impl Change {
             inputs: Vec::new(),
             inputs_taken: None,
             results: Vec::new(),
+            grants: None,
+            lines: Vec::new(),
+            tenant: None,
         }
+    }
+
+    pub(crate) fn of_line(line: Line) -> Self {
+        let session = line.session.unwrap_or(SessionId([0; 16]));
+        Self { lines: vec![line], ..Self::empty(session) }
     }
 
     /// About how much it writes. Zero if it changes nothing.
@@ -96,6 +125,8 @@ impl Change {
             .chain(self.results.iter().map(|(_, line)| line));
         record.chain(state).chain(rows).chain(lines.map(Vec::len)).sum::<usize>()
             + self.log.len()
+            + self.lines.iter().map(|line| line.body.len()).sum::<usize>()
+            + self.tenant.as_ref().map_or(0, |(_, sealed)| sealed.len())
             + usize::from(self.inputs_taken.is_some())
     }
 }
@@ -125,6 +156,8 @@ pub(crate) struct Record {
     pub(crate) owner: Owner,
     pub(crate) agent: String,
     pub(crate) folder: FolderId,
+    /// The size of its files and its journal, as last measured.
+    pub(crate) disk: u64,
     pub(crate) summary: Summary,
     /// What a wake needs. It is encrypted, because a session's setup can hold secrets.
     pub(crate) sealed: Vec<u8>,
@@ -148,5 +181,35 @@ pub(crate) struct Query {
     pub(crate) cwd: Option<String>,
     /// The `updated_at` and id of the last session on the page before.
     pub(crate) after: Option<(u64, SessionId)>,
+    pub(crate) limit: usize,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Selection {
+    OfTenant(Arc<str>),
+    /// Those of this agent that are asleep, and whose last turn was before that time.
+    Unused {
+        agent: String,
+        before: u64,
+    },
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct StoredTenant {
+    pub(crate) sealed: Option<Vec<u8>>,
+    pub(crate) sessions: usize,
+    pub(crate) disk: u64,
+    pub(crate) tokens_by_day: Vec<(u64, u64)>,
+}
+
+/// What is unset matches every line.
+#[derive(Clone, Debug)]
+pub(crate) struct LineQuery {
+    pub(crate) book: Book,
+    pub(crate) tenant: Option<String>,
+    pub(crate) issuer: Option<String>,
+    pub(crate) subject: Option<String>,
+    pub(crate) session: Option<SessionId>,
+    pub(crate) after: u64,
     pub(crate) limit: usize,
 }

@@ -62,3 +62,22 @@ fn prepare(
     );
     Ok((stream, request))
 }
+
+/// Sends each of the heads in `requests` once the one before has been answered.
+pub(crate) fn raw(requests: &str) -> io::Result<String> {
+    let proxy = std::env::var("HTTP_PROXY").unwrap_or_default();
+    let (mut stream, mut answer, mut byte) =
+        (TcpStream::connect(proxy.trim_start_matches("http://"))?, String::new(), [0]);
+    for request in requests.split_inclusive("\r\n\r\n") {
+        let start = answer.len();
+        stream.write_all(request.as_bytes())?;
+        while !answer[start..].ends_with("\r\n\r\n") && stream.read(&mut byte)? == 1 {
+            answer.push(byte[0].into());
+        }
+        if !answer[start..].starts_with("HTTP/1.1 200") {
+            break;
+        }
+    }
+    stream.read_to_string(&mut answer)?;
+    Ok(answer)
+}

@@ -40,6 +40,9 @@ impl Turn {
             "update" => update(parse(rest)),
             "send" => send(parse(&rest.replace("SESSION", SESSION))),
             "print" => print_line(format!("{}\n", rest.replace("\\n", "\n")).as_bytes()),
+            "endless" => loop {
+                print_line(&[b'x'; 4096]);
+            },
             "stderr" => eprintln!("{rest}"),
 
             "sleep" => self.sleep(Duration::from_millis(number(rest)))?,
@@ -73,6 +76,15 @@ impl Turn {
                 .map(|(name, value)| format!("{name}={value}\n"))
                 .collect::<String>()),
             "received" => say(&self.received.lock().expect("no panic")[rest].to_string()),
+            // `sh COMMAND`: says what it printed, in an image that has a shell.
+            "sh" => say(&outcome(
+                Command::new("sh")
+                    .args(["-c", &format!("({rest}) 2>&1")])
+                    .output()
+                    .map(|output| String::from_utf8_lossy(&output.stdout).into_owned()),
+            )),
+            // `http REQUEST`: sends it to `HTTP_PROXY`, with `|` for each line's end, and says the answer.
+            "http" => say(&outcome(model::raw(&rest.replace('|', "\r\n")))),
             "connect" => say(&outcome(TcpStream::connect(rest).map(|_| "connected"))),
             // `model METHOD PATH BODY`: says the response as it arrives.
             "model" => model::call(first, second, say),

@@ -2,7 +2,9 @@
 
 mod client;
 mod proxy;
-mod schema;
+mod rest;
+pub(crate) mod schema;
+mod servers;
 mod streamable;
 
 use std::path::Path;
@@ -12,8 +14,10 @@ pub(crate) use acpgate_tests::Transport::{Http1, Http2, WebSocket};
 pub(crate) use acpgate_tests::{Endpoint, Gateway, Installation, Transport, eventually};
 pub(crate) use client::{Client, reason};
 pub(crate) use proxy::Proxy;
+pub(crate) use rest::User;
 pub(crate) use rustix::process::Signal;
 pub(crate) use serde_json::{Value, json};
+pub(crate) use servers::{PrivateCa, echo, forward_proxy, serve, serve_at};
 pub(crate) use streamable::{Events, Plain};
 
 pub(crate) const TRANSPORTS: [Transport; 3] = [WebSocket, Http1, Http2];
@@ -31,14 +35,6 @@ pub(crate) fn certify(installation: &Installation) {
     let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
     std::fs::write(installation.path("cert.pem"), made.cert.pem()).unwrap();
     std::fs::write(installation.path("key.pem"), made.signing_key.serialize_pem()).unwrap();
-}
-
-/// Serves `routes` on loopback until the test ends, and returns the URL.
-pub(crate) async fn serve(routes: axum::Router) -> String {
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let url = format!("http://{}", listener.local_addr().unwrap());
-    tokio::spawn(axum::serve(listener, routes).into_future());
-    url
 }
 
 /// A loopback port that is ours, and refuses connections while the socket lives.
@@ -101,4 +97,20 @@ pub(crate) fn any_file_holds(folder: &Path, text: &str) -> bool {
 pub(crate) fn assert_has(text: impl ToString, part: &str) {
     let text = text.to_string();
     assert!(text.contains(part), "{part:?} is not in: {text}");
+}
+
+/// The gateway's peak memory.
+pub(crate) fn peak_mb(gateway: &Gateway) -> usize {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", gateway.pid())).unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    peak.trim_end_matches("kB").trim().parse::<usize>().unwrap() / 1000
+}
+
+pub(crate) async fn until_logged(gateway: &Gateway, session: &str, text: &str) {
+    eventually(text, async || session_log(gateway, session).await.contains(text)).await;
+}
+
+/// The status, headers and body with which a WebSocket is refused.
+pub(crate) async fn refusal_of(endpoint: &Endpoint) -> String {
+    format!("{:?}", endpoint.websocket().await.unwrap_err().root_cause())
 }

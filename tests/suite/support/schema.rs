@@ -1,6 +1,6 @@
 //! Checks messages against the ACP schema that the official TypeScript SDK ships.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, LazyLock, Mutex};
 
 use jsonschema::Validator;
@@ -34,12 +34,25 @@ pub(super) fn check(message: &Value, answers: Option<&str>) {
     }
 }
 
+/// The methods that a client can send an agent about a session.
+pub(crate) fn session_methods() -> BTreeSet<&'static str> {
+    let definitions =
+        SCHEMA["$defs"].as_object().unwrap().values().filter(|body| body["x-side"] == "agent");
+    definitions
+        .filter_map(|body| body["x-method"].as_str())
+        .filter(|method| method.starts_with("session/"))
+        .collect()
+}
+
 fn definition(method: &str, is_response: bool) -> Option<&'static str> {
     let definitions = SCHEMA["$defs"].as_object().unwrap();
     let found = definitions.iter().find(|(name, body)| {
         body["x-method"] == method && name.ends_with("Response") == is_response
     });
-    assert!(found.is_some() || method.starts_with('_'), "ACP has no {method}");
+    assert!(
+        found.is_some() || method.starts_with('_') || method == "session/set_model",
+        "ACP has no {method}"
+    );
     found.map(|(name, _)| name.as_str())
 }
 

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use acpgate_runtime::settings::AgentSpec;
 use acpgate_runtime::{Connection, ConnectionId, Error, Reason, SessionId};
 use dashmap::DashMap;
 use parking_lot::Mutex;
@@ -18,10 +17,9 @@ use crate::auth::Principal;
 
 const TICK: Duration = Duration::from_secs(1);
 
+#[derive(Default)]
 pub(in crate::edge) struct Connections {
     open: DashMap<ConnectionId, Arc<Named>>,
-    /// Each agent's `reuse_grace`.
-    graces: HashMap<String, Duration>,
 }
 
 pub(super) struct Named {
@@ -56,12 +54,6 @@ pub(super) struct Stream {
 }
 
 impl Connections {
-    pub(in crate::edge) fn new(agents: &[AgentSpec]) -> Self {
-        let graces =
-            agents.iter().map(|agent| (agent.name.clone(), agent.lifecycle.reuse_grace)).collect();
-        Self { open: DashMap::new(), graces }
-    }
-
     /// Forgets each connection that has had no stream and no request for `reuse_grace`.
     pub(in crate::edge) async fn expire_forever(&self) {
         let mut tick = interval(TICK);
@@ -83,7 +75,7 @@ impl Connections {
         let (id, streams) =
             (ConnectionId::random(), Streams { known: HashMap::new(), last_used: Instant::now() });
         // Even with no grace, a client needs a moment to open its first stream.
-        let grace = self.graces[connection.agent()].max(TICK);
+        let grace = connection.agent().lifecycle.reuse_grace.max(TICK);
         self.open.insert(id, Arc::new(Named { id, connection, grace, streams: streams.into() }));
         id
     }
@@ -106,8 +98,8 @@ impl Connections {
         let found = id.to_str().ok().and_then(|id| Some(self.open.get(&id.parse().ok()?)?.clone()));
         let named = found
             .filter(|named| {
-                named.connection.owner() == principal.owner()
-                    && named.connection.agent() == agent
+                named.connection.caller().is(&principal.caller)
+                    && named.connection.agent().name == agent
                     && !named.connection.is_closed()
             })
             .ok_or_else(|| {

@@ -8,12 +8,14 @@ use acpgate_runtime::{Error, Lanes, Reason, Share};
 use http::{HeaderName, StatusCode, header};
 use pingora::protocols::http::ServerSession;
 use tokio::sync::OwnedMutexGuard;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep};
 
 use super::EVENT_STREAM;
 use super::connections::Stream;
 use super::sent::{Item, Sent};
+use crate::auth::Principal;
 use crate::edge::Edge;
+use crate::edge::cors::Cors;
 use crate::edge::respond::Response;
 
 pub(in crate::edge) struct Events {
@@ -21,7 +23,7 @@ pub(in crate::edge) struct Events {
     sent: OwnedMutexGuard<Sent>,
     /// What was sent after the last event that the client has.
     missed: Vec<Item>,
-    expires: Instant,
+    principal: Principal,
 }
 
 /// Events that are ready to be written.
@@ -35,7 +37,7 @@ impl Events {
     pub(super) async fn resume(
         stream: Stream,
         last: Option<u64>,
-        expires: Instant,
+        principal: Principal,
     ) -> Result<Self, Error> {
         let mut sent = stream.sent.clone().lock_owned().await;
         let last = last.unwrap_or(sent.written);
@@ -43,12 +45,13 @@ impl Events {
             Reason::ConnectionNotFound.because("the stream cannot go on from that event; initialize a new connection, and load the session")
         })?;
         sent.written = last;
-        Ok(Self { stream, sent, missed, expires })
+        Ok(Self { stream, sent, missed, principal })
     }
 
     pub(in crate::edge) async fn serve(
         mut self: Box<Self>,
         edge: &Edge,
+        cors: &Cors,
         http: &mut ServerSession,
     ) -> pingora::Result<()> {
         let mut head = Response::empty(StatusCode::OK)
@@ -58,11 +61,14 @@ impl Events {
         if !http.is_http2() {
             head = head.header(header::TRANSFER_ENCODING, "chunked");
         }
-        let replaced = self.stream.replaced.clone();
+        let (replaced, principal) = (self.stream.replaced.clone(), self.principal.clone());
         let serving = async {
-            http.write_response_header(head.head()?).await?;
-            Box::pin(self.repeat(http)).await?;
-            self.follow(edge.keepalive, http).await
+            http.write_response_header(cors.open(head).head()?).await?;
+            tokio::select! {
+                repeated = Box::pin(self.repeat(http)) => repeated?,
+                _ = principal.ended() => return Err(cut_short()),
+            }
+            self.follow(edge.keepalive(), http).await
         };
         // A write may have been cut in the middle, so the HTTP connection cannot be used again.
         replaced.run_until_cancelled(serving).await.unwrap_or_else(|| Err(cut_short()))
@@ -77,7 +83,7 @@ impl Events {
                     self.write(batch, http).await?;
                 }
                 Item::Updates(mut updates) => {
-                    while !updates.seqs.is_empty() && Instant::now() < self.expires {
+                    while !updates.seqs.is_empty() {
                         let (mut batch, connection) = (self.batch(), &self.stream.named.connection);
                         let repeated =
                             connection.repeat(&mut updates, |message, _| batch.push(message));
@@ -87,9 +93,6 @@ impl Events {
                             return Err(cut_short());
                         };
                         self.write(batch, http).await?;
-                    }
-                    if !updates.seqs.is_empty() {
-                        return Err(cut_short());
                     }
                 }
             }
@@ -105,8 +108,8 @@ impl Events {
         let named = self.stream.named.clone();
         let has_stream = |session| named.has_stream(session);
         let lanes = self.stream.session.map_or(Lanes::Rest(&has_stream), Lanes::Session);
-        let (mut expired, mut quiet) =
-            (pin!(sleep_until(self.expires)), pin!(sleep(Duration::ZERO)));
+        let principal = self.principal.clone();
+        let (mut ended, mut quiet) = (pin!(principal.ended()), pin!(sleep(Duration::ZERO)));
         loop {
             let mut batch = self.batch();
             let event = |message: &[u8], source| {
@@ -115,7 +118,7 @@ impl Events {
             };
             let _share = tokio::select! {
                 biased;
-                () = &mut expired => return Ok(()),
+                _ = &mut ended => return Ok(()),
                 taken = named.connection.next(lanes, event) => match taken {
                     Some(share) => share,
                     None => return Ok(()),

@@ -4,16 +4,15 @@ mod connections;
 mod events;
 mod sent;
 
-use acpgate_runtime::{Context, Error, Frame, Invalid, Reason, SessionId, Share, error_response};
+use acpgate_runtime::{Frame, Invalid, Reason, SessionId, error_response};
 use http::{HeaderName, StatusCode, header};
 use pingora::protocols::http::ServerSession;
-use tokio::time::timeout;
 
 pub(super) use connections::Connections;
 pub(super) use events::Events;
 
 use super::respond::{Refusal, Response};
-use super::{Edge, MESSAGE_TIMEOUT, Outcome};
+use super::{Edge, Outcome, body};
 use crate::auth::Principal;
 
 pub(super) const CONNECTION_ID: HeaderName = HeaderName::from_static("acp-connection-id");
@@ -41,9 +40,7 @@ pub(super) async fn post(
     if let (Err(error), Some(_)) = (&named, http.get_header(CONNECTION_ID)) {
         return Err(error.clone().into());
     }
-    let body = timeout(MESSAGE_TIMEOUT, read_body(edge, http, &principal)).await;
-    let (body, _share) =
-        body.or_fail(Reason::InvalidRequest, "the body took too long").flatten()?;
+    let (body, _share) = body::read_message(edge, http, &principal.caller).await?;
 
     let rpc = |status, line| Response::empty(status).body(JSON, line);
     let refuse = |Invalid { id, error }| rpc(StatusCode::BAD_REQUEST, error_response(&id, &error));
@@ -55,7 +52,7 @@ pub(super) async fn post(
             Response::empty(StatusCode::ACCEPTED)
         }
         (Ok(frame), Err(_)) if frame.is_initialize() => {
-            let connection = edge.runtime.connect(principal.owner().clone(), agent)?;
+            let connection = edge.runtime.connect(principal.caller, agent)?;
             connection.initialize(&frame).await.map_or_else(refuse, |answer| {
                 rpc(StatusCode::OK, answer)
                     .header(CONNECTION_ID, edge.connections.insert(connection))
@@ -63,33 +60,6 @@ pub(super) async fn post(
         }
         (Ok(_), Err(error)) => return Err(error.into()),
     })
-}
-
-async fn read_body(
-    edge: &Edge,
-    http: &mut ServerSession,
-    principal: &Principal,
-) -> Result<(Vec<u8>, Share), Error> {
-    let (limits, budget) = (edge.runtime.limits(), edge.runtime.budget(principal.owner()));
-    let check = |size: usize| {
-        if size > limits.max_read() { Err(limits.message_too_large()) } else { Ok(()) }
-    };
-    let declared = str::from_utf8(http.get_header_bytes(header::CONTENT_LENGTH))
-        .ok()
-        .and_then(|length| length.parse().ok());
-    check(declared.unwrap_or(0))?;
-
-    let cut = "the body was cut short";
-    if http.get_header_bytes(header::EXPECT).eq_ignore_ascii_case(b"100-continue") {
-        http.write_continue_response().await.or_fail(Reason::InvalidRequest, cut)?;
-    }
-    let (mut body, mut share) = (Vec::new(), Share::default());
-    while let Some(chunk) = http.read_request_body().await.or_fail(Reason::InvalidRequest, cut)? {
-        check(body.len() + chunk.len())?;
-        budget.grow(&mut share, body.len() + chunk.len())?;
-        body.extend_from_slice(&chunk);
-    }
-    Ok((body, share))
 }
 
 pub(super) fn delete(
@@ -129,5 +99,5 @@ pub(super) async fn get(
         id.ok_or_else(|| Reason::InvalidRequest.because("Last-Event-ID is not the id of an event"))
     });
     let (last, stream) = (last.transpose()?, named.open(session, edge.runtime.limits().requests)?);
-    Ok(Outcome::Events(Events::resume(stream, last, principal.expires()).await?.into()))
+    Ok(Outcome::Events(Events::resume(stream, last, principal).await?.into()))
 }

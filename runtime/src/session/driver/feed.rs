@@ -7,12 +7,13 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, Sleep};
 
-use super::{Driver, Inbox, Running};
+use super::{Acquired, Driver, Inbox, Running};
 use crate::acp::Method;
 use crate::agent::{Agent, Report};
-use crate::connection::Reply;
 use crate::sandbox::{Claim, Signal};
-use crate::session::{Command, Event, Request, Response};
+use crate::session::{Command, Event};
+use crate::settings::AgentSpec;
+use crate::tenant::Place;
 use crate::{Error, Reason, Result};
 
 const SIGNALS: usize = 16;
@@ -20,7 +21,7 @@ const SIGNALS: usize = 16;
 /// What ended the task's wait.
 pub(super) enum Wake {
     Command(Box<Command>),
-    Acquired(Box<Result<Agent>>),
+    Acquired(Box<Acquired>),
     Output(Result<()>),
     Signal(Signal),
     Deadline,
@@ -61,17 +62,9 @@ impl Driver {
 
     pub(super) async fn feed(&mut self, wake: Wake) {
         let event = match wake {
-            Wake::Command(command) => match *command {
-                Command::Request(reply, request) => {
-                    return Box::pin(self.accept(reply, request)).await;
-                }
-                Command::Event(event) => event,
-                Command::Detach(outbox) => {
-                    return self.clients.retain(|client| !Arc::ptr_eq(client, &outbox));
-                }
-            },
+            Wake::Command(command) => return Box::pin(self.obey(*command)).await,
             Wake::Acquired(acquired) => match (self.acquiring.take(), *acquired) {
-                (Some((asked, _)), Ok(agent)) => self.take_agent(agent, asked),
+                (Some((asked, _)), Ok((agent, place))) => self.take_agent(agent, place, asked),
                 (_, failed) => Event::Gone(failed.err().unwrap_or_else(Error::shutting_down)),
             },
             Wake::Output(Ok(())) => return self.feed_output(),
@@ -79,6 +72,8 @@ impl Driver {
             Wake::Signal(Signal::Evict { spell }) => Event::Evict { spell },
             Wake::Signal(Signal::Activity) => Event::Activity,
             Wake::Signal(Signal::ModelCall(failure)) => Event::ModelCall(failure),
+            Wake::Signal(Signal::Log(line)) => Event::Log(line),
+            Wake::Signal(Signal::Measured(size)) => return self.note_size(size),
             Wake::Signal(Signal::Fault(error)) => Event::Gone(*error),
             Wake::Deadline => {
                 // If this task was held up, the heartbeats that it has not read yet still count.
@@ -112,31 +107,30 @@ impl Driver {
         }
     }
 
-    async fn accept(&mut self, reply: Reply, request: Request) {
-        if let Request::Prompt { sender, .. } = &request
-            && let Some(turn_id) = &sender.turn_id
-        {
-            match self.all.store.turn_result(self.summary.id, turn_id).await {
-                Ok(None) => {}
-                Ok(Some(line)) => return reply.send(Response::from_line(&line)),
-                Err(error) => return reply.send(Response::Error(error)),
-            }
+    /// Gives the machine the current configuration and terms, if they have changed. An agent that
+    /// runs keeps all but the permissions that it was started with.
+    pub(super) fn follow_terms(&mut self) {
+        let terms = self.account.tenant.terms.load();
+        if Arc::ptr_eq(&terms, &self.terms) && self.agent.is_some() {
+            return;
         }
-        let now = Instant::now();
-        // A client that keeps coming back to one turn leaves a request behind each time.
-        for (ticket, _) in self.replies.extract_if(|_, reply| reply.outbox().is_closed()) {
-            self.machine.handle(Event::Abandon(ticket), now);
+        let current = self.all.spec(&self.spec.name).unwrap_or_else(|| self.spec.clone());
+        if Arc::ptr_eq(&terms, &self.terms) && Arc::ptr_eq(&current, &self.spec) {
+            return;
         }
-        // These two attach their client as they are answered, after any history.
-        if !matches!(request, Request::Create | Request::Attach { .. }) {
-            self.attach(reply.outbox());
-        }
-        let ticket = reply.ticket();
-        self.replies.insert(ticket, reply);
-        self.machine.handle(Event::Request(ticket, request), now);
+        self.terms = terms.clone();
+        self.spec = match self.agent {
+            Some(_) => Arc::new(AgentSpec {
+                permissions: current.permissions.clone(),
+                ..AgentSpec::clone(&self.spec)
+            }),
+            None => current,
+        };
+        self.machine
+            .handle(Event::Reconfigured(self.terms.apply_to(self.spec.clone())), Instant::now());
     }
 
-    fn take_agent(&mut self, mut agent: Agent, asked: Instant) -> Event<'static> {
+    fn take_agent(&mut self, mut agent: Agent, place: Place, asked: Instant) -> Event<'static> {
         let capabilities = &agent.answer.agent_capabilities;
         let resume = capabilities.session_capabilities.resume.as_ref().map(|_| Method::Resume);
         let event = Event::Acquired {
@@ -148,33 +142,33 @@ impl Driver {
         agent.sandbox.occupancy.claim(claim);
         self.log.extend(agent.prelude.take());
         let source = if agent.born < asked { "warm" } else { "started" };
-        self.hold(agent, signals, source);
+        self.hold(agent, signals, Some(place), source);
         event
     }
 
     pub(super) fn claim(&self) -> (Claim, mpsc::Receiver<Signal>) {
         let (signals, receiver) = mpsc::channel(SIGNALS);
-        (
-            Claim {
-                session: self.summary.id,
-                budget: self.all.budget.of(&self.owner.tenant),
-                signals,
-            },
-            receiver,
-        )
+        (Claim { account: self.account.clone(), signals }, receiver)
     }
 
     /// Makes a claimed agent the session's.
-    pub(super) fn hold(&mut self, mut agent: Agent, signals: mpsc::Receiver<Signal>, source: &str) {
+    pub(super) fn hold(
+        &mut self,
+        mut agent: Agent,
+        signals: mpsc::Receiver<Signal>,
+        place: Option<Place>,
+        source: &str,
+    ) {
         tracing::info!(
             session = %self.summary.id,
-            tenant = &*self.owner.tenant,
+            tenant = &*self.acl.owner.tenant,
             agent = self.spec.name,
             sandbox = %agent.sandbox.occupancy.sandbox,
             source,
             "a session got an agent",
         );
-        agent.link.budget = self.all.budget.of(&self.owner.tenant);
-        self.agent = Some(Box::new(Running { agent, signals }));
+        agent.link.budget = self.account.budget.clone();
+        self.agent =
+            Some(Box::new(Running { agent, signals, _place: place, metered: Instant::now() }));
     }
 }

@@ -3,26 +3,26 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use arc_swap::ArcSwap;
+use serde_json::json;
 use tokio::time::Instant;
 
-use super::Driver;
+use super::{Books, Driver};
 use crate::agent::Agent;
 use crate::journal::Head;
 use crate::pool::Slot;
 use crate::sandbox::{Folder, Sandbox};
 use crate::session::machine::{Checkpoint, Machine};
 use crate::session::memory::Memory;
-use crate::session::{Event, Sessions, Setup};
-use crate::settings::AgentSpec;
+use crate::session::{Acl, Event, NewSession, Sessions, Setup};
 use crate::store::{Recovery, Summary};
-use crate::{Context, Error, Owner, Reason, Result, SessionId};
+use crate::{Account, Error, Reason, Result, SessionId};
 
 /// How much of the journal is read at once.
 const BATCH: usize = 1024 * 1024;
 
 pub(in crate::session) enum Beginning {
-    /// With `may_exist`, the request has a key, and may have been served before.
-    New { setup: Box<Setup>, cwd: String, may_exist: bool },
+    New(Box<NewSession>),
     /// With the room of the sandbox that an earlier gateway left it, if any.
     Stored(Option<Slot>),
 }
@@ -31,28 +31,47 @@ impl Driver {
     pub(super) async fn begin(
         all: Arc<Sessions>,
         id: SessionId,
-        owner: Owner,
-        spec: Arc<AgentSpec>,
+        acl: Arc<Acl>,
+        agent: &str,
         beginning: Beginning,
     ) -> Result<Box<Self>> {
-        let (setup, cwd, is_stored, orphan) = match beginning {
-            Beginning::New { setup, cwd, may_exist } => {
-                (*setup, cwd, may_exist && all.store.session(id).await?.is_some(), None)
+        let spec = all
+            .spec(agent)
+            .ok_or_else(|| Reason::AgentNotFound.because("this agent is no longer offered"))?;
+        let tenant = all.tenants.get(&acl.owner.tenant).await?;
+        let terms = tenant.terms.load_full();
+        let mut memory = Memory::new(Setup::default());
+        let (cwd, place, orphan) = match beginning {
+            Beginning::New(new) => {
+                memory.credentials = memory.credentials.changed(new.credentials, &spec.routes)?;
+                memory.setup = new.setup;
+                (new.cwd, Some(tenant.admit_session(agent)?), None)
             }
-            Beginning::Stored(orphan) => (Setup::default(), String::new(), true, orphan),
+            Beginning::Stored(orphan) => (String::new(), None, orphan),
+        };
+        let account = Account {
+            session: id,
+            owner: acl.owner.clone(),
+            budget: all.budget.of(&tenant.name),
+            tenant,
+            credentials: ArcSwap::from_pointee(memory.credentials.clone()),
+            committer: all.committer.clone(),
         };
         let mut driver = Box::new(Self {
             machine: Machine::new(
                 id,
-                spec.clone(),
+                terms.apply_to(spec.clone()),
                 all.limits.clone(),
-                Memory::new(setup),
+                memory,
                 Head::default(),
                 Instant::now(),
             ),
             all,
-            owner,
+            acl,
+            account: account.into(),
             spec,
+            terms,
+            books: Books { place, ..Books::default() },
             summary: Summary { id, cwd, title: None, updated_at: 0 },
             folder: None,
             checkpoint: Some(Checkpoint::default()),
@@ -61,9 +80,13 @@ impl Driver {
             agent: None,
             clients: Vec::new(),
             replies: HashMap::new(),
+            storing: Vec::new(),
+            erasing: Vec::new(),
             log: Vec::new(),
         });
-        if is_stored {
+        if driver.books.place.is_some() {
+            driver.audit(&driver.acl.owner.clone(), "session.create", json!({ "agent": agent }));
+        } else {
             let recovery = driver.load().await?;
             let event = driver.go_on(recovery, orphan).await;
             driver.machine.handle(event, Instant::now());
@@ -75,12 +98,17 @@ impl Driver {
     pub(super) async fn load(&mut self) -> Result<Option<Recovery>> {
         let (all, id) = (self.all.clone(), self.summary.id);
         let (record, head) = all.store.session(id).await?.ok_or_else(Error::session_not_found)?;
-        let memory = serde_json::from_slice(&all.sealer.open(id, record.sealed)?)
-            // The parser's own error could quote a secret.
-            .map_err(|error| format!("column {}", error.column()))
-            .or_fail(Reason::StoreFailed, "the session's setup is damaged")?;
-        self.machine =
-            Machine::new(id, self.spec.clone(), all.limits.clone(), memory, head, Instant::now());
+        let memory: Memory = all.sealer.open_json(&id.0, record.sealed)?;
+        self.account.credentials.store(memory.credentials.clone().into());
+        self.machine = Machine::new(
+            id,
+            self.terms.apply_to(self.spec.clone()),
+            all.limits.clone(),
+            memory,
+            head,
+            Instant::now(),
+        );
+        (self.books.stored_size, self.books.size) = (record.disk, record.disk);
         (self.summary, self.folder) = (record.summary, Some(all.sandboxes.folder(record.folder)));
 
         let recovery = all.store.recovery(id).await?;
@@ -128,12 +156,20 @@ impl Driver {
 
     async fn adopt(&mut self, mut recovery: Recovery, slot: Slot, folder: Folder) -> Result<()> {
         for (_, line) in &mut recovery.inputs {
-            *line = self.all.sealer.open(self.summary.id, std::mem::take(line))?;
+            *line = self.all.sealer.open(&self.summary.id.0, std::mem::take(line))?;
         }
         let ((claim, signals), id) = (self.claim(), slot.id);
-        let linked =
-            self.all.sandboxes.adopt(&self.spec, folder, slot, id, (claim, &recovery)).await?;
-        self.hold(Agent::new(linked, &self.spec, Instant::now()), signals, "adopted");
+        let linked = self
+            .all
+            .sandboxes
+            .adopt(&self.spec, folder, slot, id, (Some(claim), &recovery))
+            .await?;
+        self.hold(
+            Agent::new(linked, &self.spec, Instant::now()),
+            signals,
+            self.account.tenant.active.take(None),
+            "adopted",
+        );
         Ok(())
     }
 }

@@ -1,6 +1,8 @@
 //! The task of one live session. It feeds events to the machine, stores each step, and only then
 //! acts on it, so whatever a client or the agent has seen is stored.
 
+mod books;
+mod command;
 mod feed;
 mod load;
 mod perform;
@@ -12,28 +14,43 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use futures_util::future::BoxFuture;
-use tokio::sync::mpsc;
+use serde_json::Value;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep};
 
+use books::Books;
 use feed::Wake;
 pub(super) use load::Beginning;
 
 use super::machine::{Action, Checkpoint, Event, Machine, Request, Response, Ticket};
-use super::{Command, LINGER, Sessions};
+use super::{Acl, Command, Errand, LINGER, Sessions};
 use crate::agent::Agent;
 use crate::connection::{Outbox, Reply};
 use crate::journal::State;
+use crate::ledger::Line;
 use crate::sandbox::{Folder, Signal};
 use crate::settings::AgentSpec;
 use crate::store::Summary;
-use crate::{Error, Owner, Reason, Result, SessionId};
+use crate::tenant::{Place, Terms};
+use crate::{Account, Error, Reason, Result, SessionId};
+
+/// The audit's name for a deletion.
+pub(crate) const DELETE: &str = "session.delete";
 
 type Inbox = mpsc::Receiver<Box<Command>>;
+/// An agent, with its place among the tenant's active sessions.
+type Acquired = Result<(Agent, Place)>;
+type Waiter = oneshot::Sender<Result<()>>;
 
 pub(super) struct Driver {
     all: Arc<Sessions>,
-    owner: Owner,
+    acl: Arc<Acl>,
+    account: Arc<Account>,
+    /// The agent as it is configured, or as it was when the running one started.
     spec: Arc<AgentSpec>,
+    /// Those that the machine goes by.
+    terms: Arc<Terms>,
+    books: Books,
     summary: Summary,
     /// Set once the session is in the store.
     folder: Option<Folder>,
@@ -42,10 +59,13 @@ pub(super) struct Driver {
     checkpoint: Option<Checkpoint>,
     /// The store has failed, and the machine's step says what followed from that.
     is_behind: bool,
-    acquiring: Option<(Instant, BoxFuture<'static, Result<Agent>>)>,
+    acquiring: Option<(Instant, BoxFuture<'static, Acquired>)>,
     agent: Option<Box<Running>>,
     clients: Vec<Arc<Outbox>>,
     replies: HashMap<Ticket, Reply>,
+    /// The errands that wait for the next commit, and those that wait for the session's erasure.
+    storing: Vec<Waiter>,
+    erasing: Vec<Waiter>,
     /// Log text that is not stored yet.
     log: Vec<u8>,
 }
@@ -53,19 +73,22 @@ pub(super) struct Driver {
 struct Running {
     agent: Agent,
     signals: mpsc::Receiver<Signal>,
+    _place: Option<Place>,
+    /// Its time up to here is in the ledger.
+    metered: Instant,
 }
 
 impl Driver {
     pub(super) async fn run(
         all: Arc<Sessions>,
         id: SessionId,
-        owner: Owner,
-        spec: Arc<AgentSpec>,
+        acl: Arc<Acl>,
+        agent: String,
         beginning: Beginning,
         mut inbox: Inbox,
     ) {
         let (last_word, is_unreadable) =
-            match Box::pin(Self::begin(all.clone(), id, owner, spec, beginning)).await {
+            match Box::pin(Self::begin(all.clone(), id, acl, &agent, beginning)).await {
                 Ok(mut driver) => match driver.serve(&mut inbox).await {
                     Some(error) => (error, false),
                     None => return,
@@ -73,16 +96,34 @@ impl Driver {
                 Err(error) => (error, true),
             };
         all.live.remove(&id);
-        inbox.close();
+        // Whoever has just been given a handle must still learn why the session cannot be opened.
+        if !is_unreadable {
+            inbox.close();
+        }
         while let Some(command) = inbox.recv().await {
-            let Command::Request(reply, request) = *command else { continue };
-            reply.outbox().forget(id);
-            let outcome = match request {
-                // A session that cannot be opened can still be got rid of.
-                Request::Delete if is_unreadable => Box::pin(all.erase(id)).await,
-                _ => Err(last_word.clone()),
+            // A session that cannot be opened can still be got rid of.
+            let settle = async |deletes: bool, audit: Option<Line>| match deletes && is_unreadable {
+                true => Box::pin(all.erase(id, Vec::from_iter(audit))).await,
+                false => Err(last_word.clone()),
             };
-            reply.send(outcome.map_or_else(Response::Error, |()| Response::empty()));
+            match *command {
+                Command::Request(reply, request) => {
+                    reply.outbox().forget(id);
+                    let actor = reply.outbox().caller.owner();
+                    let audit = Line::audit(actor, &actor.tenant, Some(id), DELETE, Value::Null);
+                    let outcome = settle(matches!(request, Request::Delete), Some(audit)).await;
+                    reply.send(outcome.map_or_else(Response::Error, |()| Response::empty()));
+                }
+                Command::Errand(errand, audit, waiter) => {
+                    waiter
+                        .send(
+                            settle(matches!(errand, Errand::Delete | Errand::Expire { .. }), audit)
+                                .await,
+                        )
+                        .ok();
+                }
+                _ => {}
+            }
         }
     }
 
@@ -118,6 +159,7 @@ impl Driver {
                     if matches!(wake, Wake::Deadline) {
                         timer.as_mut().reset(Instant::now() + LINGER);
                     }
+                    self.follow_terms();
                     self.feed(wake).await;
                 }
             }
@@ -129,7 +171,7 @@ impl Driver {
         let mut step = self.machine.take_step();
         if let Some(Error { reason, detail, .. }) = &step.loss {
             // The message may quote the agent, so the gateway's log does not get it.
-            let (session, tenant) = (self.summary.id, &*self.owner.tenant);
+            let (session, tenant) = (self.summary.id, &*self.acl.owner.tenant);
             tracing::warn!(%session, tenant, ?reason, detail, "a session lost its agent");
         }
         // Deleting is how room is made on a full disk.
@@ -138,6 +180,7 @@ impl Driver {
             Err(error) if !erases => Box::pin(self.start_over(error)).await,
             _ => {
                 self.is_behind = false;
+                self.storing.drain(..).for_each(|waiter| drop(waiter.send(Ok(()))));
                 self.perform(step.actions).await
             }
         }
@@ -157,9 +200,8 @@ impl Driver {
 
     /// Stops as if the gateway had been killed, so that the next one goes on from the checkpoint.
     async fn hand_over(&mut self) -> Error {
-        if self.is_behind {
-            self.take_step().await.ok();
-        }
+        self.books.is_closing = true;
+        self.take_step().await.ok();
         if let Some(running) = self.agent.as_ref().filter(|_| self.machine.is_ready()) {
             running.agent.sandbox.leave();
         }
@@ -173,6 +215,9 @@ impl Driver {
     fn fail_all(&mut self, error: &Error) {
         for (_, reply) in self.replies.drain() {
             reply.send(Response::Error(error.clone()));
+        }
+        for waiter in self.storing.drain(..).chain(self.erasing.drain(..)) {
+            waiter.send(Err(error.clone())).ok();
         }
     }
 

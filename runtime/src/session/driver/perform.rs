@@ -34,14 +34,21 @@ impl Driver {
                     self.attach(&outbox);
                 }
                 Action::Acquire => {
-                    let (spec, tenant) = (self.spec.clone(), self.owner.tenant.clone());
-                    let acquiring =
-                        self.all.pool.clone().acquire(spec, tenant, self.folder.clone());
+                    self.follow_terms();
+                    let (pool, spec, folder) =
+                        (self.all.pool.clone(), self.spec.clone(), self.folder.clone());
+                    let tenant = self.account.tenant.clone();
+                    let acquiring = async move {
+                        let place = pool.admit_tenant(&tenant).await?;
+                        Ok((pool.acquire(spec, tenant.name.clone(), folder).await?, place))
+                    };
                     self.acquiring = Some((Instant::now(), Box::pin(acquiring)));
                 }
                 Action::Stop => Box::pin(self.stop()).await,
                 Action::Erase(tickets) => {
-                    Box::pin(self.all.erase(id)).await?;
+                    Box::pin(self.all.erase(id, Vec::from_iter(self.books.deletion.take())))
+                        .await?;
+                    self.erasing.drain(..).for_each(|waiter| drop(waiter.send(Ok(()))));
                     for reply in tickets.iter().filter_map(|ticket| self.replies.remove(ticket)) {
                         reply.send(Response::empty());
                     }
@@ -59,7 +66,11 @@ impl Driver {
 
     pub(super) fn attach(&mut self, outbox: &Arc<Outbox>) {
         self.clients.retain(|client| !client.is_closed() && !Arc::ptr_eq(client, outbox));
-        self.clients.push(outbox.clone());
+        // Its request may have waited while the session was taken from it.
+        match self.acl.access(&outbox.caller) {
+            Some(_) => self.clients.push(outbox.clone()),
+            None => outbox.expel(self.summary.id),
+        }
     }
 
     pub(super) fn with_agent(&mut self, act: impl FnOnce(&Sessions, &mut Agent)) {
@@ -73,6 +84,7 @@ impl Driver {
         if let Some(running) = self.agent.take() {
             tracing::info!(session = %self.summary.id, "a session's agent is stopped");
             self.all.pool.release(running.agent).await;
+            self.measure_soon();
         }
     }
 }

@@ -1,12 +1,13 @@
 //! Storing a step.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use super::Driver;
-use crate::Result;
 use crate::acp::write;
 use crate::session::machine::{Action, Checkpoint, Step};
 use crate::store::{self, Change, Record, Row};
+use crate::tenant::Place;
+use crate::{Result, ledger};
 
 /// A turn moves the session's `updated_at` only if that is older than this.
 const TOUCH_EVERY: Duration = Duration::from_secs(1);
@@ -28,6 +29,12 @@ impl Driver {
                 self.folder.take().map(|folder| folder.disown());
             }
             committed?;
+            self.books.place.take().into_iter().for_each(Place::keep);
+            self.account.tenant.note_disk(self.books.stored_size, self.books.size);
+            self.books.stored_size = self.books.size;
+            if step.save {
+                self.account.credentials.store(self.machine.memory().credentials.clone().into());
+            }
         }
         self.with_agent(|_, agent| agent.link.acknowledge());
         Ok(())
@@ -48,8 +55,11 @@ impl Driver {
             Action::Record(page) => Some(Row::pack(page)),
             _ => None,
         });
+        let rows = pages.collect();
+        self.meter(step);
         let mut change = Change {
-            rows: pages.collect(),
+            rows,
+            lines: std::mem::take(&mut self.books.lines),
             record: self.record(step),
             log: std::mem::take(&mut self.log),
             results: std::mem::take(&mut step.results),
@@ -60,7 +70,7 @@ impl Driver {
         let agent = self.agent.as_mut().filter(|_| is_ready).map(|running| &mut running.agent);
         let sandbox = agent.map(|agent| {
             let lines = step.actions.iter().filter_map(|action| match action {
-                Action::Send(line) => Some(self.all.sealer.seal(id, line.clone())),
+                Action::Send(line) => Some(self.all.sealer.seal(&id.0, line.clone())),
                 _ => None,
             });
             change.inputs = agent.link.next_inputs().zip(lines).collect();
@@ -83,11 +93,12 @@ impl Driver {
 
     /// The session's record, if `step` changes it.
     fn record(&mut self, step: &Step) -> Option<Box<Record>> {
-        if !step.save && !step.touched {
+        let must_save = step.save || self.books.size != self.books.stored_size;
+        if !must_save && !step.touched {
             return None;
         }
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
-        if !step.save && now < self.summary.updated_at + TOUCH_EVERY.as_millis() as u64 {
+        let now = ledger::now();
+        if !must_save && now < self.summary.updated_at + TOUCH_EVERY.as_millis() as u64 {
             return None;
         }
         if step.touched || self.summary.updated_at == 0 {
@@ -96,11 +107,12 @@ impl Driver {
         let memory = self.machine.memory();
         self.summary.title.clone_from(&memory.title);
         Some(Box::new(Record {
-            owner: self.owner.clone(),
+            owner: self.acl.owner.clone(),
+            disk: self.books.size,
             agent: self.spec.name.clone(),
             folder: self.folder.as_ref()?.id,
             summary: self.summary.clone(),
-            sealed: self.all.sealer.seal(self.summary.id, write::json(memory)),
+            sealed: self.all.sealer.seal_json(&self.summary.id.0, memory),
         }))
     }
 }

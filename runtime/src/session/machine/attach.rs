@@ -25,7 +25,13 @@ impl Machine {
         self.step.actions.push(Action::Open { ticket, before: None, result, after });
     }
 
-    pub(super) fn attach(&mut self, ticket: Ticket, setup: Setup, replay: Replay, may_wake: bool) {
+    pub(super) fn attach(
+        &mut self,
+        ticket: Ticket,
+        setup: Option<Box<Setup>>,
+        replay: Replay,
+        may_wake: bool,
+    ) {
         let before = match replay {
             Replay::Nothing => None,
             Replay::All => self.since(0, Pass::History),
@@ -41,9 +47,9 @@ impl Machine {
 
         // A journal that is full can still be read, but that adds nothing to it.
         let has_room = self.check_journal().is_ok();
-        if self.memory.setup != setup {
+        if let Some(setup) = setup.filter(|setup| **setup != self.memory.setup) {
             let is_news = self.memory.setup.dropped_servers != setup.dropped_servers;
-            (self.memory.setup, self.step.save) = (setup, true);
+            (self.memory.setup, self.step.save) = (*setup, true);
             if is_news && has_room {
                 self.report_dropped_servers();
             }

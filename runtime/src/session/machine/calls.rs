@@ -62,6 +62,14 @@ impl Machine {
         }
     }
 
+    /// The policy may be stricter than when the agent was set up. Only a new one is sure to keep to it.
+    pub(super) fn follow_policy(&mut self) {
+        if self.has_agent() && self.spec.permissions.need_asking() && !self.is_guarded {
+            self.retires_at = Some(self.now);
+        }
+        self.guard_mode();
+    }
+
     /// Takes an agent that has gone into a mode in which it may not ask back out of it.
     pub(super) fn guard_mode(&mut self) {
         let correction =

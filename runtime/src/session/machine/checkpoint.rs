@@ -150,11 +150,7 @@ impl Machine {
         self.timers.set(Timer::Lifetime, self.retires_at);
         self.timers
             .set(Timer::CancelGrace, self.is_cut().then(|| self.now + lifecycle.cancel_grace));
-        // The policy may be stricter than the last gateway's. Only a new agent is sure to keep to it.
-        if self.spec.permissions.need_asking() && !self.is_guarded {
-            self.retires_at = Some(self.now);
-        }
-        self.guard_mode();
+        self.follow_policy();
     }
 
     pub(super) fn on_not_adopted(&mut self, error: &Error) {

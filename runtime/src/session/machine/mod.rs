@@ -193,6 +193,14 @@ impl Machine {
                 self.stop_agent(&error);
                 self.end_turn(Response::Error(error));
             }
+            Event::Reconfigured(spec) => {
+                self.spec = spec;
+                self.follow_policy();
+            }
+            Event::Credentials(credentials) => {
+                (self.memory.credentials, self.step.save) = (credentials, true)
+            }
+            Event::Log(text) => self.log(&text),
             Event::Tick => {
                 while let Some(timer) = self.timers.take_due(now) {
                     self.on_timer(timer);
@@ -248,9 +256,11 @@ impl Machine {
             _ if self.is_gone() => self.fail(ticket, Error::session_not_found()),
             Request::Create => self.create(ticket),
             Request::Attach { setup, replay, may_wake } => {
-                self.attach(ticket, *setup, replay, may_wake)
+                self.attach(ticket, setup, replay, may_wake)
             }
-            Request::Prompt { frame, sender } => self.enqueue(ticket, frame, sender),
+            Request::Prompt { frame, sender, refusal } => {
+                self.enqueue(ticket, frame, sender, refusal)
+            }
             Request::Call(frame) => self.accept_call(ticket, frame),
             Request::Close => {
                 self.cancel();

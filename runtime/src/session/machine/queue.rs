@@ -24,7 +24,13 @@ pub(super) struct Waiting {
 
 impl Machine {
     /// The driver has looked for the result of a turn that ended before this step.
-    pub(super) fn enqueue(&mut self, ticket: Ticket, frame: Frame, sender: Sender) {
+    pub(super) fn enqueue(
+        &mut self,
+        ticket: Ticket,
+        frame: Frame,
+        sender: Sender,
+        refusal: Option<Error>,
+    ) {
         if let Some(id) = &sender.turn_id {
             if let Some(same) =
                 self.waiting().find(|waiting| waiting.sender.turn_id.as_ref() == Some(id))
@@ -36,7 +42,9 @@ impl Machine {
                 return self.respond(ticket, response);
             }
         }
-        if let Err(error) = self.check_journal().and_then(|()| self.check_queue(&frame)) {
+        if let Some(error) =
+            refusal.or_else(|| self.check_journal().and_then(|()| self.check_queue(&frame)).err())
+        {
             return self.fail(ticket, error);
         }
         let seq = match self.turn {
@@ -70,6 +78,11 @@ impl Machine {
     fn waiting(&mut self) -> impl Iterator<Item = &mut Waiting> {
         let queued = self.queue.iter_mut().map(|prompt| &mut prompt.waiting);
         self.turn.iter_mut().map(|turn| &mut turn.waiting).chain(queued)
+    }
+
+    /// Whether a prompt with this id is in its turn, or waits for it.
+    pub(crate) fn has_prompt(&mut self, turn_id: &str) -> bool {
+        self.waiting().any(|waiting| waiting.sender.turn_id.as_deref() == Some(turn_id))
     }
 
     pub(super) fn abandon(&mut self, ticket: Ticket) {

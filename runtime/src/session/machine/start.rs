@@ -65,6 +65,7 @@ impl Machine {
         let lifecycle = &self.spec.lifecycle;
         self.timers.set(Timer::Start, self.now + lifecycle.start_timeout.saturating_sub(spent));
         self.timers.set(Timer::Heartbeat, self.now + lifecycle.heartbeat_timeout);
+        self.is_guarded = self.spec.permissions.need_asking();
         self.retires_at = Some(born + lifecycle.max_lifetime);
         self.timers.set(Timer::Lifetime, self.retires_at);
         self.phase = Phase::Handshake(Box::new(Handshake {
@@ -185,7 +186,7 @@ impl Machine {
         self.phase = Phase::Ready;
         self.timers.stop(Timer::Start);
         self.agent_id_json = json!(self.memory.agent_session).to_string();
-        (self.muted, self.is_guarded) = (self.memory.prompted, self.spec.permissions.need_asking());
+        self.muted = self.memory.prompted;
         self.memory.failed_loads = 0;
         self.step.save = true;
 

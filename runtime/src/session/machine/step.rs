@@ -10,6 +10,8 @@ use crate::Error;
 use crate::acp::{Frame, Method, write};
 use crate::journal::{Head, Kind, Page, Sender, Span};
 use crate::session::Setup;
+use crate::session::account::Credentials;
+use crate::settings::AgentSpec;
 
 /// Names one request of one client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -22,13 +24,16 @@ pub(crate) enum Request {
     Create,
     /// A load or a resume.
     Attach {
-        setup: Box<Setup>,
+        /// Only the owner's counts.
+        setup: Option<Box<Setup>>,
         replay: Replay,
         may_wake: bool,
     },
     Prompt {
         frame: Frame,
         sender: Sender,
+        /// Why it may not run. That does not keep it from joining a turn that does.
+        refusal: Option<Error>,
     },
     /// Any other request, which is the agent's to answer.
     Call(Frame),
@@ -86,6 +91,11 @@ pub(crate) enum Event<'a> {
         spell: u64,
     },
 
+    /// The configuration or the tenant's terms have changed.
+    Reconfigured(Arc<AgentSpec>),
+    Credentials(Credentials),
+    /// A line for the session's log.
+    Log(String),
     /// A deadline may have passed.
     Tick,
     /// The gateway cannot go on with the session's work, and no later one is to.
@@ -134,6 +144,8 @@ pub(crate) struct Step {
     pub(crate) log: Vec<u8>,
     /// The session's memory has changed.
     pub(crate) save: bool,
+    /// How many turns that reached an agent have ended.
+    pub(crate) turns: u64,
     /// A turn began or ended.
     pub(crate) touched: bool,
     /// The responses of the prompts that have a `turnId`, for when they are sent again.

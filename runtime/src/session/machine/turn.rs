@@ -69,7 +69,7 @@ impl Machine {
         self.turn.as_ref().is_some_and(|turn| turn.delivery.sent() == Some(id))
     }
 
-    pub(super) fn is_cut(&self) -> bool {
+    pub(crate) fn is_cut(&self) -> bool {
         self.turn.as_ref().is_some_and(|turn| turn.cut.is_some())
     }
 
@@ -120,6 +120,7 @@ impl Machine {
             },
             _ => (cancelled(), TurnOutcome::StopReason(CANCELLED.into())),
         };
+        self.step.turns += u64::from(turn.delivery.sent().is_some());
         self.record_turn_end(turn.waiting.sender.clone(), outcome);
         self.answer_prompt(turn.waiting, response, turn.delivery.sent().is_some());
     }

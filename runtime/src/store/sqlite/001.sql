@@ -8,8 +8,10 @@ CREATE TABLE sessions (
     cwd        TEXT NOT NULL,
     title      TEXT,
     updated_at INTEGER NOT NULL,
-    sealed     BLOB NOT NULL
+    sealed     BLOB NOT NULL,
+    disk       INTEGER NOT NULL
 ) STRICT;
+CREATE INDEX sessions_by_age ON sessions (agent, updated_at);
 CREATE INDEX sessions_by_owner ON sessions (tenant, subject, agent, updated_at, id);
 
 -- A row holds the entries first_seq to last_seq. A session's last row is also its head, so a
@@ -60,3 +62,37 @@ CREATE UNIQUE INDEX logs_by_session ON logs (session, ends_at);
 
 -- Deleted sessions whose journals are still being removed, a part at a time.
 CREATE TABLE erasures (session BLOB PRIMARY KEY) STRICT;
+
+-- Whom sessions are shared with, within their tenant.
+CREATE TABLE grants (
+    session   BLOB NOT NULL,
+    issuer    TEXT NOT NULL,
+    subject   TEXT NOT NULL,
+    may_drive INTEGER NOT NULL,
+    PRIMARY KEY (session, issuer, subject)
+) STRICT;
+CREATE INDEX grants_by_subject ON grants (subject, issuer);
+
+-- A tenant's overrides, secrets and revocations, encrypted.
+CREATE TABLE tenants (name TEXT PRIMARY KEY, sealed BLOB NOT NULL) STRICT;
+
+CREATE TABLE ledger (
+    id      INTEGER PRIMARY KEY,
+    book    INTEGER NOT NULL,
+    at      INTEGER NOT NULL,
+    tenant  TEXT NOT NULL,
+    issuer  TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    session BLOB,
+    tokens  INTEGER NOT NULL,
+    body    TEXT NOT NULL
+) STRICT;
+CREATE INDEX ledger_by_tenant ON ledger (tenant, book);
+
+-- The sums of the ledger's tokens, by days since 1970.
+CREATE TABLE spending (
+    tenant TEXT NOT NULL,
+    day    INTEGER NOT NULL,
+    tokens INTEGER NOT NULL,
+    PRIMARY KEY (tenant, day)
+) STRICT, WITHOUT ROWID;

@@ -2,6 +2,7 @@
 
 mod queries;
 mod sync;
+mod tenants;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,8 +12,12 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use rusqlite::Connection;
 
-use super::{Change, Query, Record, Recovery, Row, Store, Summary};
+use super::{
+    Change, LineQuery, Query, Record, Recovery, Row, Selection, Store, StoredTenant, Summary,
+};
 use crate::journal::Head;
+use crate::ledger::Line;
+use crate::session::Grant;
 use crate::{Context, Error, Reason, Result, SandboxId, SessionId};
 
 /// The store's version is the number of these that it has run.
@@ -25,8 +30,10 @@ type Shared = Arc<Mutex<Connection>>;
 pub(crate) struct Sqlite {
     writer: Shared,
     reader: Shared,
+    /// For reads that may take long, which no session must wait behind.
+    reporter: Shared,
     max_log: u64,
-    _syncer: sync::Syncer,
+    syncer: sync::Syncer,
 }
 
 impl Sqlite {
@@ -36,9 +43,10 @@ impl Sqlite {
         while queries::erase_some(&mut writer).map_err(failure)? {}
         let writer = Arc::new(Mutex::new(writer));
         Ok(Self {
-            _syncer: sync::Syncer::start(path, connect(path).map_err(failure)?, writer.clone())
+            syncer: sync::Syncer::start(path, connect(path).map_err(failure)?, writer.clone())
                 .or_fail(Reason::StoreFailed, "the store cannot be opened")?,
             reader: Arc::new(Mutex::new(connect(path).map_err(failure)?)),
+            reporter: Arc::new(Mutex::new(connect(path).map_err(failure)?)),
             writer,
             max_log,
         })
@@ -129,6 +137,28 @@ impl Store for Sqlite {
         on_thread(&self.reader, move |db| queries::turn_result(db, id, &turn_id)).await
     }
 
+    async fn grants(&self, id: SessionId) -> Result<Vec<Grant>> {
+        on_thread(&self.reader, move |db| queries::grants(db, id)).await
+    }
+
+    async fn select(&self, selection: Selection) -> Result<Vec<SessionId>> {
+        on_thread(&self.reporter, move |db| queries::select(db, &selection)).await
+    }
+
+    async fn tenant(&self, name: &str, first_day: u64) -> Result<StoredTenant> {
+        let name = name.to_owned();
+        on_thread(&self.reader, move |db| tenants::tenant(db, &name, first_day)).await
+    }
+
+    async fn tenant_names(&self, after: &str, limit: usize) -> Result<Vec<String>> {
+        let after = after.to_owned();
+        on_thread(&self.reporter, move |db| tenants::names(db, &after, limit)).await
+    }
+
+    async fn lines(&self, query: LineQuery) -> Result<Vec<(u64, Line)>> {
+        on_thread(&self.reporter, move |db| tenants::lines(db, &query)).await
+    }
+
     async fn log(&self, id: SessionId) -> Result<Vec<u8>> {
         let mut log = on_thread(&self.reader, move |db| queries::log(db, id)).await?;
         log.drain(..log.len().saturating_sub(self.max_log as usize));
@@ -138,6 +168,7 @@ impl Store for Sqlite {
     async fn erase(&self, id: SessionId) -> Result<()> {
         on_thread(&self.writer, move |db| queries::begin_erasure(db, id)).await?;
         while on_thread(&self.writer, queries::erase_some).await? {}
+        self.syncer.scrub().await;
         Ok(())
     }
 

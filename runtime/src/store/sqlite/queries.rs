@@ -1,10 +1,11 @@
-//! The SQL.
+//! The SQL about sessions.
 
 use rusqlite::{Connection, OptionalExtension, Result, params};
 
 use crate::id::FolderId;
 use crate::journal::Head;
-use crate::store::{Change, Checkpoint, Query, Record, Recovery, Row, Summary};
+use crate::session::{Access, Grant};
+use crate::store::{Change, Checkpoint, Query, Record, Recovery, Row, Selection, Summary};
 use crate::{Owner, SandboxId, SessionId};
 
 /// How many rows one step of an erasure removes, while commits wait.
@@ -26,15 +27,25 @@ pub(super) fn commit(db: &mut Connection, changes: &[Change], max_log: u64) -> R
 fn apply(db: &Connection, change: &Change, max_log: u64) -> Result<()> {
     let session = change.session.0;
     if let Some(record) = &change.record {
-        let Record { owner, agent, folder, summary, sealed } = &**record;
+        let Record { owner, agent, folder, disk, summary, sealed } = &**record;
         db.prepare_cached(
-            "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+            "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
              ON CONFLICT (id) DO UPDATE
-             SET title = excluded.title, updated_at = excluded.updated_at, sealed = excluded.sealed",
+             SET title = excluded.title, updated_at = excluded.updated_at, sealed = excluded.sealed,
+                 disk = excluded.disk",
         )?
         .execute(params![
-            session, owner.issuer, owner.tenant, owner.subject, agent, folder.0,
-            summary.cwd, summary.title, summary.updated_at, sealed,
+            session,
+            owner.issuer,
+            owner.tenant,
+            owner.subject,
+            agent,
+            folder.0,
+            summary.cwd,
+            summary.title,
+            summary.updated_at,
+            sealed,
+            disk,
         ])?;
     }
     for Row { first, head, size, body } in &change.rows {
@@ -52,6 +63,14 @@ fn apply(db: &Connection, change: &Change, max_log: u64) -> Result<()> {
         )?;
     }
     apply_checkpoint(db, change)?;
+    super::tenants::apply(db, change)?;
+    if let Some(grants) = &change.grants {
+        db.prepare_cached("DELETE FROM grants WHERE session = ?")?.execute([session])?;
+        for Grant { issuer, subject, access } in grants {
+            db.prepare_cached("INSERT INTO grants SELECT id, ?, ?, ? FROM sessions WHERE id = ?")?
+                .execute(params![issuer, subject, *access == Access::Drive, session])?;
+        }
+    }
     for (turn_id, response) in &change.results {
         db.prepare_cached("INSERT INTO turn_results VALUES (?, ?, ?)")?
             .execute(params![session, turn_id, response])?;
@@ -148,6 +167,10 @@ pub(super) fn list(db: &Connection, query: &Query) -> Result<Vec<Summary>> {
         "SELECT id, cwd, title, updated_at FROM sessions
          WHERE issuer = ?1 AND tenant = ?2 AND subject = ?3 AND agent = ?4
            AND (?5 IS NULL OR cwd = ?5) AND (updated_at, id) < (?6, ?7)
+         UNION ALL
+         SELECT id, cwd, title, updated_at FROM grants CROSS JOIN sessions ON id = session
+         WHERE grants.issuer = ?1 AND tenant = ?2 AND grants.subject = ?3 AND agent = ?4
+           AND (?5 IS NULL OR cwd = ?5) AND (updated_at, id) < (?6, ?7)
          ORDER BY updated_at DESC, id DESC LIMIT ?8",
     )?
     .query_map(
@@ -155,6 +178,29 @@ pub(super) fn list(db: &Connection, query: &Query) -> Result<Vec<Summary>> {
         summary,
     )?
     .collect()
+}
+
+pub(super) fn grants(db: &Connection, id: SessionId) -> Result<Vec<Grant>> {
+    db.prepare_cached(
+        "SELECT issuer, subject, may_drive FROM grants WHERE session = ? ORDER BY rowid",
+    )?
+    .query_map([id.0], |row| {
+        let access = if row.get(2)? { Access::Drive } else { Access::View };
+        Ok(Grant { issuer: row.get(0)?, subject: row.get(1)?, access })
+    })?
+    .collect()
+}
+
+pub(super) fn select(db: &Connection, selection: &Selection) -> Result<Vec<SessionId>> {
+    let (sql, values) = match selection {
+        Selection::OfTenant(tenant) => ("SELECT id FROM sessions WHERE tenant = ? LIMIT 256", params![*tenant]),
+        Selection::Unused { agent, before } => (
+            "SELECT id FROM sessions
+             WHERE agent = ? AND updated_at < ? AND id NOT IN (SELECT session FROM checkpoints) LIMIT 256",
+            params![*agent, *before],
+        ),
+    };
+    db.prepare_cached(sql)?.query_map(values, |row| row.get(0).map(SessionId))?.collect()
 }
 
 pub(super) fn read(db: &Connection, id: SessionId, seq: u64, bytes: usize) -> Result<Vec<Row>> {
@@ -188,7 +234,7 @@ pub(super) fn log(db: &Connection, id: SessionId) -> Result<Vec<u8>> {
 pub(super) fn begin_erasure(db: &mut Connection, id: SessionId) -> Result<()> {
     let transaction = db.transaction()?;
     transaction.execute("DELETE FROM sessions WHERE id = ?", [id.0])?;
-    for table in ["logs", "checkpoints", "inputs", "turn_results"] {
+    for table in ["logs", "checkpoints", "inputs", "turn_results", "grants"] {
         transaction.execute(&format!("DELETE FROM {table} WHERE session = ?"), [id.0])?;
     }
     transaction.execute("INSERT OR IGNORE INTO erasures VALUES (?)", [id.0])?;
@@ -216,6 +262,7 @@ fn record(row: &rusqlite::Row) -> Result<Record> {
         },
         agent: row.get("agent")?,
         folder: FolderId(row.get("folder")?),
+        disk: row.get("disk")?,
         summary: summary(row)?,
         sealed: row.get("sealed")?,
     })

@@ -185,12 +185,13 @@ impl Rig {
             self.request(Request::Prompt {
                 frame,
                 sender: Sender { origin: 0, turn_id: Some(turn_id) },
+                refusal: None,
             })
         })
     }
 
     fn load(&mut self, may_wake: bool) {
-        self.request(Request::Attach { setup: Box::default(), replay: Replay::All, may_wake });
+        self.request(Request::Attach { setup: None, replay: Replay::All, may_wake });
     }
 
     /// Replaces the machine with one that has only what was stored. Its clients' requests are lost.

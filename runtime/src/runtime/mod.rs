@@ -1,11 +1,16 @@
 //! Putting the parts together, and taking them apart again.
 
+mod retention;
+mod sessions;
+mod tenants;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use arc_swap::ArcSwap;
 use dashmap::DashMap;
 use secrecy::SecretString;
 use tokio::sync::{Semaphore, mpsc};
@@ -16,12 +21,16 @@ use crate::journal::Committer;
 use crate::pool::Pool;
 use crate::sandbox::Sandboxes;
 use crate::session::Sessions;
-use crate::settings::{AgentSpec, Limits};
+use crate::settings::{AgentSpec, Limits, Offering};
 use crate::store::{Sealer, Sqlite, Store};
+use crate::tenant::Tenants;
 use crate::{
-    BackendChoice, BackendKind, Budget, Connection, Context, Egress, Error, Owner, Reason, Result,
-    SessionId,
+    BackendChoice, BackendKind, Budget, Caller, Connection, Context, Egress, Error, Owner, Reason,
+    Result, Revoked, Role,
 };
+
+pub use sessions::MAX_NAME;
+pub use tenants::Filter;
 
 pub struct Options {
     /// It must exist, and be closed to other users.
@@ -29,9 +38,8 @@ pub struct Options {
     /// Encrypts what sessions store outside their journals.
     pub store_key: SecretString,
     pub backend: BackendChoice,
-    pub max_agents: usize,
     pub limits: Limits,
-    pub agents: Vec<AgentSpec>,
+    pub offering: Offering,
     /// Gets the connections that agents make to the outside.
     pub egress: mpsc::Sender<Egress>,
 }
@@ -47,9 +55,8 @@ pub enum Stop {
 
 pub struct Runtime {
     sessions: Arc<Sessions>,
-    agents: BTreeMap<String, Arc<AgentSpec>>,
     connections: Arc<Semaphore>,
-    _background: [AbortOnDropHandle<()>; 3],
+    _background: [AbortOnDropHandle<()>; 4],
     _lock: File,
 }
 
@@ -57,7 +64,7 @@ impl Runtime {
     /// Opens the store, proves that a sandbox works, and goes on with the sessions that an earlier
     /// gateway left awake. Whatever else that one left is cleared away.
     pub async fn start(options: Options) -> Result<Self> {
-        let Options { data_dir, store_key, backend, max_agents, limits, agents, egress } = options;
+        let Options { data_dir, store_key, backend, limits, offering, egress } = options;
         let lock = File::create(data_dir.join("lock"))
             .or_fail(Reason::StoreFailed, "the data folder cannot be written")?;
         let in_use = |_| {
@@ -70,8 +77,7 @@ impl Runtime {
         let (budget, limits) = (Budget::new(&limits), Arc::new(limits));
         let sandboxes =
             Sandboxes::open(&data_dir, backend, limits.clone(), budget.clone(), egress).await?;
-        let agents: BTreeMap<_, _> =
-            agents.into_iter().map(|spec| (spec.name.clone(), Arc::new(spec))).collect();
+        let agents = by_name(offering.agents);
         let mut awake = store.awake().await?;
         awake.retain(|(record, _)| agents.contains_key(&record.agent));
         let recovered =
@@ -80,17 +86,15 @@ impl Runtime {
         recovered?;
 
         let stop = CancellationToken::new();
-        let pool = Pool::new(
-            sandboxes.clone(),
-            agents.values().cloned(),
-            max_agents,
-            limits.capacity_wait,
-            stop.clone(),
-        );
+        let pool = Pool::new(sandboxes.clone(), limits.capacity_wait, stop.clone());
+        pool.configure(&agents, offering.max_agents);
+        let sealer = Arc::new(Sealer::new(store_key));
         let sessions = Arc::new(Sessions {
-            committer: Committer::new(store.clone()),
+            committer: Committer::new(store.clone()).into(),
+            agents: ArcSwap::from_pointee(agents),
+            tenants: Tenants::new(store.clone(), sealer.clone(), offering.tenants),
             store,
-            sealer: Sealer::new(store_key),
+            sealer,
             pool: pool.clone(),
             sandboxes,
             budget,
@@ -101,45 +105,56 @@ impl Runtime {
             hands_over: false.into(),
         });
         for (record, sandbox) in awake {
-            sessions.revive(&record, &agents[&record.agent], sandbox);
+            sessions.revive(record, sandbox).await?;
         }
         sessions.tasks.spawn(pool.run());
 
-        let [first, second, third] = [(); 3].map(|()| sessions.clone());
+        let [first, second, third, fourth] = [(); 4].map(|()| sessions.clone());
         let background = [
             tokio::spawn(async move { first.committer.run().await }),
             tokio::spawn(async move { second.sandboxes.reconcile_forever().await }),
             tokio::spawn(async move { third.sandboxes.watch_disk_forever().await }),
+            tokio::spawn(retention::enforce_forever(fourth)),
         ];
         Ok(Self {
             sessions,
-            agents,
             connections: Arc::new(Semaphore::new(limits.connections)),
             _background: background.map(AbortOnDropHandle::new),
             _lock: lock,
         })
     }
 
-    /// Opens an ACP connection of `owner` to the agent of that name.
-    pub fn connect(&self, owner: Owner, agent: &str) -> Result<Connection> {
-        let spec = self.agents.get(agent).ok_or_else(|| self.no_agent("no agent has that name"))?;
+    /// Live sessions keep their agents, and get the new permissions.
+    pub async fn reconfigure(&self, offering: Offering) {
+        let agents = by_name(offering.agents);
+        self.sessions.pool.configure(&agents, offering.max_agents);
+        self.sessions.agents.store(agents.into());
+        // Sessions look at the agents again when they find their tenant's terms replaced.
+        self.sessions.tenants.reconfigure(offering.tenants).await;
+    }
+
+    /// Lets in the bearer of a verified token, unless one of its `names` or its tenant is barred.
+    pub async fn admit(&self, owner: Owner, role: Role, names: Vec<Revoked>) -> Result<Caller> {
+        let tenant = self.sessions.tenants.get(&owner.tenant).await?;
+        Caller::admit(owner, role, tenant, names)
+    }
+
+    /// Opens an ACP connection to the agent of that name.
+    pub fn connect(&self, caller: Caller, agent: &str) -> Result<Connection> {
+        let spec = self.sessions.spec(agent).filter(|_| caller.tenant.terms.load().allows(agent));
+        let spec = spec.ok_or_else(|| self.no_agent(&caller, "no agent has that name"))?;
+        let own_place = caller.tenant.admit_connection()?;
         let place = self.connections.clone().try_acquire_owned();
         let place =
             place.map_err(|_| Error::at_capacity("the gateway has too many connections"))?;
-        Ok(Connection::new(self.sessions.clone(), owner, spec.clone(), place))
+        Ok(Connection::new(self.sessions.clone(), caller, spec, (place, own_place)))
     }
 
-    pub fn no_agent(&self, problem: &str) -> Error {
-        let names = Vec::from_iter(self.agents.keys().map(String::as_str)).join(", ");
-        Reason::AgentNotFound.because(format!("{problem}; choose one of {names}"))
-    }
-
-    /// The end of what a session's agents printed that was not ACP.
-    pub async fn log(&self, owner: &Owner, session: &str) -> Result<Vec<u8>> {
-        let id: SessionId = session.parse().map_err(|_| Error::session_not_found())?;
-        let found = self.sessions.store.session(id).await?;
-        found.filter(|(record, _)| record.owner == *owner).ok_or_else(Error::session_not_found)?;
-        self.sessions.store.log(id).await
+    pub fn no_agent(&self, caller: &Caller, problem: &str) -> Error {
+        let (agents, terms) = (self.sessions.agents.load(), caller.tenant.terms.load());
+        let names =
+            Vec::from_iter(agents.keys().map(String::as_str).filter(|name| terms.allows(name)));
+        Reason::AgentNotFound.because(format!("{problem}; choose one of {}", names.join(", ")))
     }
 
     /// Succeeds if the store and the backend answer, and the runtime is not stopping.
@@ -174,4 +189,8 @@ impl Runtime {
     pub async fn settle(&self) {
         self.sessions.sandboxes.settle().await;
     }
+}
+
+fn by_name(agents: Vec<AgentSpec>) -> BTreeMap<String, Arc<AgentSpec>> {
+    agents.into_iter().map(|spec| (spec.name.clone(), Arc::new(spec))).collect()
 }

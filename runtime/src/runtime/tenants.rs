@@ -1,0 +1,234 @@
+//! Managing tenants, and reading their ledger.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::Runtime;
+use super::retention::DELETIONS_AT_ONCE;
+use super::sessions::MAX_NAME;
+use crate::ledger::{self, Book, Line};
+use crate::session::account::{MAX_SECRETS, clean_secret};
+use crate::session::{DELETE, Errand};
+use crate::store::{LineQuery, Selection};
+use crate::tenant::{Kept, Layer, Purpose, Revocation, Tenant};
+use crate::{Caller, Reason, Result};
+
+const PAGE: usize = 100;
+const MAX_PAGE: usize = 1000;
+const MAX_REVOCATIONS: usize = 10_000;
+
+/// Which page of a list is wanted.
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Filter {
+    tenant: Option<String>,
+    subject: Option<String>,
+    session: Option<String>,
+    cursor: Option<String>,
+    limit: Option<usize>,
+}
+
+impl Filter {
+    fn limit(&self) -> usize {
+        self.limit.unwrap_or(PAGE).clamp(1, MAX_PAGE)
+    }
+
+    /// `items` has one more than the limit if there are more, and each has its cursor.
+    fn page(&self, mut items: Vec<(String, Value)>) -> Value {
+        let has_more = items.len() > self.limit();
+        items.truncate(self.limit());
+        let cursor = items.last().map(|(cursor, _)| cursor).or(self.cursor.as_ref());
+        json!({ "items": Vec::from_iter(items.iter().map(|(_, item)| item)), "nextCursor": cursor, "hasMore": has_more })
+    }
+}
+
+impl Runtime {
+    /// A page of a book. Anyone may read their own usage.
+    pub async fn ledger(&self, caller: &Caller, book: Book, filter: Filter) -> Result<Value> {
+        let wrong = |what: &str| Reason::InvalidParams.because(format!("that is not a {what}"));
+        let me = caller.owner();
+        let mut query = LineQuery {
+            book,
+            tenant: filter
+                .tenant
+                .clone()
+                .or_else(|| (!caller.role.is_operator).then(|| me.tenant.to_string())),
+            issuer: None,
+            subject: filter.subject.clone(),
+            session: filter
+                .session
+                .as_ref()
+                .map(|id| id.parse().map_err(|_| wrong("session's id")))
+                .transpose()?,
+            after: filter
+                .cursor
+                .as_ref()
+                .map_or(Ok(0), |id| id.parse::<i64>().map_err(|_| wrong("cursor")))?
+                .max(0) as u64,
+            limit: filter.limit() + 1,
+        };
+        if let Err(refusal) = caller.must_manage(query.tenant.as_deref().unwrap_or_default()) {
+            let is_own = query.tenant.as_deref() == Some(&me.tenant)
+                && query.subject.as_deref().is_none_or(|subject| subject == &*me.subject);
+            if book != Book::Usage || !is_own {
+                return Err(refusal);
+            }
+            (query.issuer, query.subject) =
+                (Some(me.issuer.to_string()), Some(me.subject.to_string()));
+        }
+        let lines = self.sessions.store.lines(query).await?;
+        Ok(filter
+            .page(lines.iter().map(|(id, line)| (id.to_string(), line.to_json(*id))).collect()))
+    }
+
+    pub async fn tenants(&self, caller: &Caller, filter: Filter) -> Result<Value> {
+        caller.must_operate()?;
+        let names = self
+            .sessions
+            .tenants
+            .names(filter.cursor.as_deref().unwrap_or_default(), filter.limit() + 1)
+            .await?;
+        Ok(filter
+            .page(names.into_iter().map(|name| (name.clone(), json!({ "name": name }))).collect()))
+    }
+
+    /// Its terms and what it uses. Of its secrets, only the names.
+    pub async fn tenant(&self, caller: &Caller, name: &str) -> Result<Value> {
+        let tenant = self.managed(caller, name).await?;
+        let terms = tenant.terms.load();
+        let names = |purpose| {
+            Vec::from_iter(
+                terms.kept.secrets.get(&purpose).into_iter().flat_map(|secrets| secrets.keys()),
+            )
+        };
+        Ok(json!({
+            "name": name,
+            "settings": terms.merged,
+            "overrides": terms.kept.overrides,
+            "modelKeys": names(Purpose::ModelKeys),
+            "credentials": names(Purpose::Credentials),
+            "revocations": terms.kept.revocations,
+            "inUse": tenant.in_use(),
+        }))
+    }
+
+    /// Replaces what lies over the configuration's settings for it.
+    pub async fn set_tenant(&self, caller: &Caller, name: &str, overrides: Layer) -> Result<()> {
+        caller.must_operate()?;
+        self.edit(caller, name, "tenant.update", json!({ "overrides": overrides }), |kept| {
+            kept.overrides = overrides.clone();
+            Ok(())
+        })
+        .await
+    }
+
+    /// With no `secret`, removes it.
+    pub async fn set_secret(
+        &self,
+        caller: &Caller,
+        name: &str,
+        (purpose, key): (Purpose, &str),
+        secret: Option<&str>,
+    ) -> Result<()> {
+        let detail = json!({ "purpose": purpose, "name": key, "removed": secret.is_none() });
+        self.edit(caller, name, "tenant.secret", detail, |kept| {
+            let secrets = kept.secrets.entry(purpose).or_default();
+            match secret {
+                Some(secret) => secrets.insert(key.into(), clean_secret(secret)?),
+                None => secrets.remove(key),
+            };
+            check_count(secrets.len(), MAX_SECRETS, "secrets")
+        })
+        .await
+    }
+
+    /// Closes the streams that it covers, too.
+    pub async fn revoke(&self, caller: &Caller, name: &str, revocation: Revocation) -> Result<()> {
+        if json!(revocation).to_string().len() > 4 * MAX_NAME {
+            return Err(Reason::InvalidParams.because("no token has so long a name"));
+        }
+        self.edit(
+            caller,
+            name,
+            "revocation.add",
+            json!({ "revoked": revocation.revoked }),
+            |kept| {
+                kept.revocations
+                    .retain(|_, old| old.expires_at.is_none_or(|at| at >= ledger::now() / 1000));
+                kept.revocations.insert(revocation.revoked.id(), revocation);
+                check_count(kept.revocations.len(), MAX_REVOCATIONS, "revocations")
+            },
+        )
+        .await
+    }
+
+    pub async fn lift_revocation(&self, caller: &Caller, name: &str, id: &str) -> Result<()> {
+        self.edit(caller, name, "revocation.remove", json!({ "revocation": id }), |kept| {
+            kept.revocations
+                .remove(id)
+                .map(drop)
+                .ok_or_else(|| Reason::NotFound.because("no such revocation"))
+        })
+        .await
+    }
+
+    /// Erases its sessions and secrets. It stays suspended, or its tokens would bring it back.
+    pub async fn delete_tenant(&self, caller: &Caller, name: &str) -> Result<()> {
+        caller.must_operate()?;
+        self.edit(caller, name, "tenant.delete", Value::Null, |kept| {
+            (kept.overrides, kept.secrets) =
+                (Layer::from_iter([("suspended".into(), true.into())]), Default::default());
+            Ok(())
+        })
+        .await?;
+        let name: Arc<str> = name.into();
+        let delete = async |id| {
+            let Some(session) = self.sessions.reach(id, |_| true).await? else { return Ok(()) };
+            let audit = Line::audit(caller.owner(), &name, Some(id), DELETE, Value::Null);
+            session.run(Errand::Delete, Some(audit)).await.or_else(|error| match error.reason {
+                Reason::SessionNotFound => Ok(()),
+                _ => Err(error),
+            })
+        };
+        loop {
+            // Those that are still being created are not in the store.
+            let live = self.sessions.live.iter().filter(|session| session.acl.owner.tenant == name);
+            let mut ids = Vec::from_iter(live.map(|session| session.id));
+            ids.extend(self.sessions.store.select(Selection::OfTenant(name.clone())).await?);
+            if ids.is_empty() {
+                return Ok(());
+            }
+            stream::iter(ids).map(Ok).try_for_each_concurrent(DELETIONS_AT_ONCE, &delete).await?;
+        }
+    }
+
+    async fn managed(&self, caller: &Caller, name: &str) -> Result<Arc<Tenant>> {
+        caller.must_manage(name)?;
+        if !(1..=MAX_NAME).contains(&name.len()) {
+            return Err(Reason::InvalidParams.because("a tenant's name takes 1 to 256 bytes"));
+        }
+        self.sessions.tenants.get(name).await
+    }
+
+    async fn edit(
+        &self,
+        caller: &Caller,
+        name: &str,
+        action: &str,
+        detail: Value,
+        edit: impl FnOnce(&mut Kept) -> Result<()>,
+    ) -> Result<()> {
+        let tenant = self.managed(caller, name).await?;
+        let line = Line::audit(caller.owner(), &tenant.name, None, action, detail);
+        self.sessions.tenants.edit(&tenant, &self.sessions.committer, line, edit).await
+    }
+}
+
+fn check_count(count: usize, limit: usize, what: &str) -> Result<()> {
+    (count <= limit)
+        .then_some(())
+        .ok_or_else(|| Reason::QuotaExceeded.because(format!("a tenant can have {limit} {what}")))
+}

@@ -1,0 +1,114 @@
+//! A session, as what leaves its sandbox needs to know it: whose it is, its secrets, and where its
+//! usage goes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use serde::{Deserialize, Serialize};
+
+use crate::hosts::Hosts;
+use crate::journal::Committer;
+use crate::ledger::{self, Line, Tokens, Usage};
+use crate::settings::RouteSpec;
+use crate::store::Change;
+use crate::tenant::{Purpose, Tenant};
+use crate::{Budget, Owner, Reason, Result, SessionId};
+
+const MAX_SECRET: usize = 16 * 1024;
+pub(crate) const MAX_SECRETS: usize = 64;
+
+pub struct Account {
+    pub session: SessionId,
+    pub owner: Owner,
+    /// That of its tenant.
+    pub budget: Budget,
+    pub(crate) tenant: Arc<Tenant>,
+    pub(crate) credentials: ArcSwap<Credentials>,
+    pub(super) committer: Arc<Committer>,
+}
+
+impl Account {
+    /// The session's own secret of that name, or else the one that is stored for its tenant.
+    pub fn secret(&self, purpose: Purpose, name: &str) -> Option<secrecy::SecretString> {
+        let (own, terms) = (self.credentials.load(), self.tenant.terms.load());
+        let own = own.0.get(name).filter(|_| purpose == Purpose::Credentials);
+        own.or_else(|| terms.kept.secrets.get(&purpose)?.get(name))
+            .map(|secret| secret.as_str().into())
+    }
+
+    /// Those that its tenant may reach, beside the agent's.
+    pub fn hosts(&self) -> Result<Hosts> {
+        match &self.tenant.terms.load().settings {
+            settings if settings.suspended => {
+                Err(Reason::Forbidden.because("this tenant is suspended"))
+            }
+            settings => Ok(settings.allow_hosts.clone()),
+        }
+    }
+
+    pub(crate) async fn charge(&self, agent: &str, tokens: Tokens) {
+        let line =
+            Line::usage(&self.owner, self.session, &Usage { agent, tokens, ..Usage::default() });
+        self.tenant.spend(ledger::day_of(line.at), line.tokens);
+        let usage = line.body.clone();
+        if let Err(error) = self.committer.commit(Change::of_line(line), true).await {
+            tracing::error!(session = %self.session, tenant = &*self.owner.tenant, usage, %error, "usage could not be stored");
+        }
+    }
+}
+
+/// A session's own secrets, by the name of their route.
+#[derive(Clone, Default, PartialEq, Deserialize, Serialize)]
+pub(crate) struct Credentials(BTreeMap<String, String>);
+
+/// Secrets to set, or with null to remove.
+#[derive(Default)]
+pub struct CredentialChanges(pub(crate) BTreeMap<String, Option<String>>);
+
+impl CredentialChanges {
+    pub fn read(json: &[u8]) -> Result<Self> {
+        let wrong = |_| {
+            Reason::InvalidParams
+                .because("credentials are an object with a secret, or null, for each route's name")
+        };
+        serde_json::from_slice(json).map(Self).map_err(wrong)
+    }
+}
+
+impl Credentials {
+    pub(crate) fn changed(&self, changes: CredentialChanges, routes: &[RouteSpec]) -> Result<Self> {
+        let (mut changed, routes) =
+            (self.clone(), Vec::from_iter(routes.iter().map(|route| &route.name)));
+        for (name, secret) in changes.0 {
+            match secret {
+                Some(_) if !routes.contains(&&name) => {
+                    return Err(Reason::InvalidParams.because(format!(
+                        "a credential must be for one of this agent's routes: {routes:?}"
+                    )));
+                }
+                Some(secret) => changed.0.insert(name, clean_secret(&secret)?),
+                None => changed.0.remove(&name),
+            };
+        }
+        Ok(changed)
+    }
+}
+
+/// A secret as it can stand in a header, without what copying it may have added.
+pub(crate) fn clean_secret(secret: &str) -> Result<String> {
+    let secret = secret.trim_start_matches('\u{feff}').trim();
+    let is_plain = secret.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ');
+    match is_plain && (1..=MAX_SECRET).contains(&secret.len()) {
+        true => Ok(secret.into()),
+        false => {
+            Err(Reason::InvalidParams.because("a secret is one line of ASCII, of up to 16 KiB"))
+        }
+    }
+}
+
+impl std::fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_set().entries(self.0.keys()).finish()
+    }
+}

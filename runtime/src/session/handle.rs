@@ -1,0 +1,77 @@
+//! The way to a session's task, and what can be sent along it.
+
+use std::sync::Arc;
+
+use tokio::sync::{mpsc, oneshot};
+
+use super::account::CredentialChanges;
+use super::{Acl, Event, Request};
+use crate::connection::{Outbox, Reply};
+use crate::ledger::Line;
+use crate::{Error, Owner, Result, SessionId};
+
+/// The task lives as long as a handle does.
+#[derive(Clone)]
+pub(crate) struct Handle {
+    pub(crate) id: SessionId,
+    pub(crate) agent: Arc<str>,
+    pub(crate) acl: Arc<Acl>,
+    commands: mpsc::Sender<Box<Command>>,
+}
+
+pub(crate) enum Command {
+    /// Also attaches the client, if it is not attached.
+    Request(Reply, Request),
+    /// With whose doing it is.
+    Event(Event<'static>, Owner),
+    Detach(Arc<Outbox>),
+    /// With its line for the audit, and whom to tell once it is done and stored.
+    Errand(Errand, Option<Line>, oneshot::Sender<Result<()>>),
+    /// The size of the session's files, after its sandbox has gone.
+    Measured(u64),
+}
+
+/// What is asked of a session from outside ACP.
+pub(crate) enum Errand {
+    Delete,
+    /// Delete it, if it is still asleep and has had no turn since then.
+    Expire {
+        before: u64,
+    },
+    SetCredentials(CredentialChanges),
+    /// Detach the clients that may no longer see it.
+    Recheck,
+}
+
+impl Handle {
+    pub(super) fn new(
+        id: SessionId,
+        agent: Arc<str>,
+        acl: Arc<Acl>,
+        commands: mpsc::Sender<Box<Command>>,
+    ) -> Self {
+        Self { id, agent, acl, commands }
+    }
+
+    /// Gives `reply` back if the session's task has ended.
+    pub(crate) async fn request(&self, reply: Reply, request: Request) -> Option<Reply> {
+        let Ok(room) = self.commands.reserve().await else { return Some(reply) };
+        room.send(Command::Request(reply, request).into());
+        None
+    }
+
+    pub(crate) async fn run(&self, errand: Errand, audit: Option<Line>) -> Result<()> {
+        let (waiter, done) = oneshot::channel();
+        self.send(Command::Errand(errand, audit, waiter)).await;
+        done.await.unwrap_or_else(|_| Err(Error::session_not_found()))
+    }
+
+    pub(crate) async fn send(&self, command: Command) {
+        self.commands.send(command.into()).await.ok();
+    }
+
+    /// For a command whose loss costs only a little memory for a while.
+    pub(crate) fn try_send(&self, command: Command) {
+        self.commands.try_send(command.into()).ok();
+    }
+}

@@ -1,0 +1,72 @@
+//! The SQL about tenants, and their ledger.
+
+use rusqlite::{Connection, OptionalExtension, Result, params};
+
+use crate::SessionId;
+use crate::ledger::{self, Line};
+use crate::store::{Change, LineQuery, StoredTenant};
+
+pub(super) fn apply(db: &Connection, change: &Change) -> Result<()> {
+    if let Some((name, sealed)) = &change.tenant {
+        db.prepare_cached("REPLACE INTO tenants VALUES (?, ?)")?.execute(params![name, sealed])?;
+    }
+    for Line { book, at, tenant, issuer, subject, session, tokens, body } in &change.lines {
+        db.prepare_cached("INSERT INTO ledger VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)")?.execute(
+            params![*book as u8, at, tenant, issuer, subject, session.map(|id| id.0), tokens, body],
+        )?;
+        if *tokens > 0 {
+            db.prepare_cached("INSERT INTO spending VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET tokens = tokens + ?3")?
+                .execute(params![tenant, ledger::day_of(*at), tokens])?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn tenant(db: &Connection, name: &str, first_day: u64) -> Result<StoredTenant> {
+    let sealed = db
+        .prepare_cached("SELECT sealed FROM tenants WHERE name = ?")?
+        .query_one([name], |row| row.get(0))
+        .optional()?;
+    let (sessions, disk) = db
+        .prepare_cached("SELECT count(*), coalesce(sum(disk), 0) FROM sessions WHERE tenant = ?")?
+        .query_one([name], |row| row.try_into())?;
+    let tokens_by_day = db
+        .prepare_cached(
+            "SELECT day, tokens FROM spending WHERE tenant = ? AND day >= ? ORDER BY day",
+        )?
+        .query_map(params![name, first_day], |row| row.try_into())?
+        .collect::<Result<_>>()?;
+    Ok(StoredTenant { sealed, sessions, disk, tokens_by_day })
+}
+
+pub(super) fn names(db: &Connection, after: &str, limit: usize) -> Result<Vec<String>> {
+    db.prepare_cached("SELECT name FROM tenants WHERE name > ?1 UNION SELECT tenant FROM sessions WHERE tenant > ?1 ORDER BY 1 LIMIT ?2")?
+        .query_map(params![after, limit], |row| row.get(0))?
+        .collect()
+}
+
+pub(super) fn lines(db: &Connection, query: &LineQuery) -> Result<Vec<(u64, Line)>> {
+    let LineQuery { book, tenant, issuer, subject, session, after, limit } = query;
+    // Only a plain comparison lets SQLite use the index.
+    let of_tenant = if tenant.is_some() { "tenant = ?2" } else { "?2 IS NULL" };
+    db.prepare_cached(&format!(
+        "SELECT * FROM ledger
+         WHERE book = ?1 AND {of_tenant} AND (?3 IS NULL OR issuer = ?3) AND (?4 IS NULL OR subject = ?4)
+           AND (?5 IS NULL OR session = ?5) AND id > ?6
+         ORDER BY id LIMIT ?7"
+    ))?
+    .query_map(params![*book as u8, tenant, issuer, subject, session.map(|id| id.0), after, limit], |row| {
+        let line = Line {
+            book: *book,
+            at: row.get("at")?,
+            tenant: row.get("tenant")?,
+            issuer: row.get("issuer")?,
+            subject: row.get("subject")?,
+            session: row.get::<_, Option<_>>("session")?.map(SessionId),
+            tokens: row.get("tokens")?,
+            body: row.get("body")?,
+        };
+        Ok((row.get("id")?, line))
+    })?
+    .collect()
+}

@@ -1,0 +1,104 @@
+//! Someone whose token is good, and whom their tenant admits.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Revoked, Tenant};
+use crate::{Owner, Reason, Result};
+
+/// How long a caller who is past the request rate is left alone, so that refusing them stays cheap.
+const PENALTY: Duration = Duration::from_millis(50);
+
+/// What a token allows beyond its subject's own sessions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Role {
+    /// All of the tenant's sessions, usage, audit, keys and revocations.
+    pub is_tenant_admin: bool,
+    /// Every tenant's terms, usage and audit, and the content of no session.
+    pub is_operator: bool,
+}
+
+#[derive(Clone)]
+pub struct Caller {
+    pub(crate) owner: Owner,
+    pub(crate) role: Role,
+    pub(crate) tenant: Arc<Tenant>,
+    /// Each names this caller's token, or its subject.
+    names: Arc<[Revoked]>,
+}
+
+impl Caller {
+    pub(crate) fn admit(
+        owner: Owner,
+        role: Role,
+        tenant: Arc<Tenant>,
+        mut names: Vec<Revoked>,
+    ) -> Result<Self> {
+        names.push(Revoked::Subject {
+            issuer: owner.issuer.clone(),
+            subject: owner.subject.clone(),
+        });
+        let caller = Self { owner, role, tenant, names: names.into() };
+        caller.check().map(|()| caller)
+    }
+
+    pub fn owner(&self) -> &Owner {
+        &self.owner
+    }
+
+    /// Whether they are the same person, with the same rights.
+    pub fn is(&self, other: &Self) -> bool {
+        (&self.owner, self.role) == (&other.owner, other.role)
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let terms = self.tenant.terms.load();
+        let revocations = &terms.kept.revocations;
+        if !revocations.is_empty()
+            && self.names.iter().any(|name| revocations.contains_key(&name.id()))
+        {
+            Err(Reason::Unauthorized.because("the token has been revoked"))
+        } else if terms.settings.suspended && !self.role.is_operator {
+            Err(Reason::Forbidden.because("this tenant is suspended"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Waits until [`Self::check`] fails.
+    pub async fn until_barred(&self) {
+        loop {
+            let changed = self.tenant.changed.notified();
+            if self.check().is_err() {
+                return;
+            }
+            changed.await;
+        }
+    }
+
+    /// Counts one request or message against the tenant's rate. Past that, it takes a moment.
+    pub async fn pace(&self) -> Result<()> {
+        let admitted = self.tenant.admit_request();
+        if admitted.is_err() {
+            Box::pin(tokio::time::sleep(PENALTY)).await;
+        }
+        admitted
+    }
+
+    /// Refuses unless they may manage the tenant of that name.
+    pub fn must_manage(&self, tenant: &str) -> Result<()> {
+        match self.role.is_operator || (self.role.is_tenant_admin && *self.owner.tenant == *tenant)
+        {
+            true => Ok(()),
+            false => Err(Reason::Forbidden
+                .because("this needs the scope operator, or tenant:admin in that tenant")),
+        }
+    }
+
+    pub(crate) fn must_operate(&self) -> Result<()> {
+        self.role
+            .is_operator
+            .then_some(())
+            .ok_or_else(|| Reason::Forbidden.because("this needs the scope operator"))
+    }
+}

@@ -1,0 +1,182 @@
+//! Tenants. One exists as soon as a token names it. Its terms are the configuration's defaults,
+//! under the configuration's overrides, under the operator's.
+
+mod caller;
+mod quota;
+mod terms;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use dashmap::DashMap;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+pub use caller::{Caller, Role};
+pub(crate) use quota::Place;
+use quota::{Gauge, Spending};
+pub(crate) use terms::{Kept, Terms};
+pub use terms::{Layer, Purpose, Revocation, Revoked, TenantSettings};
+
+use crate::journal::Committer;
+use crate::ledger::Line;
+use crate::store::{Change, Sealer, Store};
+use crate::{Context, Reason, Result};
+
+/// The layer that lies under every tenant's.
+const DEFAULT: &str = "default";
+/// A tenant that has been unused for this long is read from the store again.
+const FORGET_AFTER: Duration = Duration::from_secs(10 * 60);
+
+pub(crate) struct Tenants {
+    store: Arc<dyn Store>,
+    sealer: Arc<Sealer>,
+    configured: ArcSwap<BTreeMap<String, Layer>>,
+    known: DashMap<Arc<str>, Arc<Tenant>>,
+}
+
+pub(crate) struct Tenant {
+    pub(crate) name: Arc<str>,
+    pub(crate) terms: ArcSwap<Terms>,
+    /// Tells that the terms have changed.
+    changed: Notify,
+    editing: tokio::sync::Mutex<()>,
+    last_used: Mutex<Instant>,
+    connections: Arc<Gauge>,
+    pub(crate) active: Arc<Gauge>,
+    pub(crate) stored: Arc<Gauge>,
+    /// The sum of its sessions' last measured sizes.
+    disk: AtomicU64,
+    spending: Mutex<Spending>,
+}
+
+impl Tenants {
+    pub(crate) fn new(
+        store: Arc<dyn Store>,
+        sealer: Arc<Sealer>,
+        configured: BTreeMap<String, Layer>,
+    ) -> Self {
+        Self { store, sealer, configured: ArcSwap::from_pointee(configured), known: DashMap::new() }
+    }
+
+    pub(crate) async fn get(&self, name: &str) -> Result<Arc<Tenant>> {
+        match self.known.get(name).map(|tenant| tenant.clone()) {
+            Some(tenant) => {
+                *tenant.last_used.lock() = Instant::now();
+                Ok(tenant)
+            }
+            None => Box::pin(self.load(name.into())).await,
+        }
+    }
+
+    async fn load(&self, name: Arc<str>) -> Result<Arc<Tenant>> {
+        let stored = self.store.tenant(&name, Spending::first_day()).await?;
+        let kept = match stored.sealed {
+            Some(sealed) => self.sealer.open_json(name.as_bytes(), sealed)?,
+            None => Kept::default(),
+        };
+        let entry = self.known.entry(name.clone()).or_try_insert_with(|| {
+            let terms = self
+                .terms(&name, kept, None)
+                .or_fail(Reason::StoreFailed, "the tenant's stored settings are not valid")?;
+            Ok(Arc::new(Tenant {
+                name,
+                terms: ArcSwap::from_pointee(terms),
+                changed: Notify::new(),
+                editing: Default::default(),
+                last_used: Instant::now().into(),
+                connections: Gauge::new(0),
+                active: Gauge::new(0),
+                stored: Gauge::new(stored.sessions),
+                disk: stored.disk.into(),
+                spending: Spending::new(stored.tokens_by_day).into(),
+            }))
+        });
+        entry.map(|entry| entry.clone())
+    }
+
+    fn terms(&self, name: &str, kept: Kept, before: Option<&Terms>) -> Result<Terms> {
+        let configured = self.configured.load();
+        Terms::new(
+            [DEFAULT, name].into_iter().filter_map(|name| configured.get(name)),
+            kept,
+            before,
+        )
+    }
+
+    /// Changes what is stored of a tenant, together with the audit's line about that.
+    pub(crate) async fn edit(
+        &self,
+        tenant: &Tenant,
+        committer: &Committer,
+        line: Line,
+        edit: impl FnOnce(&mut Kept) -> Result<()>,
+    ) -> Result<()> {
+        let _alone = tenant.editing.lock().await;
+        let before = tenant.terms.load_full();
+        let mut kept = before.kept.clone();
+        edit(&mut kept)?;
+        let terms = self.terms(&tenant.name, kept, Some(&before))?;
+        let sealed = self.sealer.seal_json(tenant.name.as_bytes(), &terms.kept);
+        committer
+            .commit(
+                Change { tenant: Some((tenant.name.clone(), sealed)), ..Change::of_line(line) },
+                true,
+            )
+            .await?;
+        tenant.set_terms(terms);
+        Ok(())
+    }
+
+    pub(crate) async fn reconfigure(&self, configured: BTreeMap<String, Layer>) {
+        self.configured.store(configured.into());
+        for tenant in Vec::from_iter(self.known.iter().map(|tenant| tenant.clone())) {
+            let _alone = tenant.editing.lock().await;
+            let before = tenant.terms.load_full();
+            match self.terms(&tenant.name, before.kept.clone(), Some(&before)) {
+                Ok(terms) => tenant.set_terms(terms),
+                Err(error) => {
+                    tracing::error!(tenant = &*tenant.name, %error, "a tenant keeps its old terms")
+                }
+            }
+        }
+    }
+
+    /// Those that are configured, have stored terms, or have sessions, in order.
+    pub(crate) async fn names(&self, after: &str, limit: usize) -> Result<Vec<String>> {
+        let mut names = self.store.tenant_names(after, limit).await?;
+        names.extend(
+            self.configured
+                .load()
+                .keys()
+                .filter(|name| *name != DEFAULT && name.as_str() > after)
+                .cloned(),
+        );
+        names.sort();
+        names.dedup();
+        names.truncate(limit);
+        Ok(names)
+    }
+
+    pub(crate) fn forget_unused(&self) {
+        self.known.retain(|_, tenant| {
+            Arc::strong_count(tenant) > 1 || tenant.last_used.lock().elapsed() < FORGET_AFTER
+        });
+    }
+}
+
+impl Tenant {
+    fn set_terms(&self, terms: Terms) {
+        self.terms.store(terms.into());
+        self.changed.notify_waiters();
+    }
+
+    /// Follows a session whose size has gone from `before` to `now`.
+    pub(crate) fn note_disk(&self, before: u64, now: u64) {
+        self.disk.fetch_add(now.wrapping_sub(before), Ordering::Relaxed);
+    }
+}
