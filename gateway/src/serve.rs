@@ -14,11 +14,12 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::auth::Tokens;
+use crate::auth::{Issuer, Tokens};
 use crate::config::{Config, Live};
 use crate::data_dir::DataDir;
 use crate::directory::Listing;
@@ -79,9 +80,10 @@ async fn serve(config: Config, path: Option<PathBuf>) -> Result<()> {
         |error| tracing::info!(%error, "client commands will need this gateway's URL and a token"),
     );
     let greeting = greeting(&config, &url, &runtime)?;
-    config.issuers.iter().for_each(|issuer| issuer.warm_up(&[]));
+    Issuer::replace(&[], &config.issuers);
     let live = Live::new(ArcSwap::from_pointee(config));
-    tokio::spawn(egress::serve(streams, live.clone(), runtime.clone()));
+    let cut = CancellationToken::new();
+    let egress = tokio::spawn(egress::serve(streams, live.clone(), runtime.clone(), cut.clone()));
     tokio::spawn(reload_forever(hangup, path, live.clone(), runtime.clone()));
     let edge = Edge::start(listener, live, tokens, runtime.clone())?;
     tracing::info!(url, backend = %runtime.backend(), "listening");
@@ -92,6 +94,9 @@ async fn serve(config: Config, path: Option<PathBuf>) -> Result<()> {
     // Once the port is free anyone can take it, and must then get no token.
     drop(listing);
     timeout(STOP_STAGE, runtime.stop_sessions(stop)).await.ok();
+    // Model calls are counted as they are cut.
+    cut.cancel();
+    timeout(STOP_STAGE, egress).await.ok();
     timeout(STOP_STAGE, async { tokio::join!(edge.stop(), runtime.settle()) }).await.ok();
     Ok(())
 }
@@ -113,8 +118,9 @@ async fn reload_forever(
                 None => Ok(new),
             });
         match loaded {
-            Ok(new) => {
-                new.issuers.iter().for_each(|issuer| issuer.warm_up(&old.issuers));
+            Ok(mut new) => {
+                Issuer::replace(&old.issuers, &new.issuers);
+                Arc::get_mut(&mut new.egress).expect("nothing shares it yet").inherit(&old.egress);
                 let offering = new.offering.clone();
                 live.store(new.into());
                 runtime.reconfigure(offering).await;

@@ -121,6 +121,11 @@ impl Hosts {
         })
     }
 
+    /// Whether `host` is on the list by its own name, and not by a pattern.
+    pub fn names(&self, host: &Host, port: u16) -> bool {
+        self.on(port).any(|place| matches!((place, host), (Place::Name(known), Host::Domain(name)) if name == known))
+    }
+
     /// Whether a host that is on the list may be reached at this address. Whoever controls a name
     /// can point it anywhere, so one that is not public must be on the list itself.
     pub fn admits(&self, address: IpAddr, port: u16) -> bool {

@@ -34,9 +34,10 @@ pub use id::{ConnectionId, Owner, SandboxId, SessionId};
 pub use ledger::{Book, Tokens};
 pub use runtime::{Filter, MAX_NAME, Options, Runtime, Stop};
 pub use sandbox::{
-    BackendChoice, BackendKind, EGRESS_PORT, EMPTY_IMAGE, Egress, HOME, ModelCall, Occupancy,
-    WORKSPACE,
+    BackendChoice, BackendKind, EMPTY_IMAGE, Egress, HOME, ModelCall, Occupancy, WORKSPACE,
+    egress_url,
 };
 pub use session::account::{Account, CredentialChanges};
+pub use session::mcp::{MCP_PATH, McpServer};
 pub use session::{Access, Grant};
-pub use tenant::{Caller, Purpose, Revocation, Revoked, Role};
+pub use tenant::{Caller, Purpose, Revoked, Role};

@@ -226,6 +226,8 @@ impl RouteSpec {
 pub struct Offering {
     pub agents: Vec<AgentSpec>,
     pub max_agents: usize,
+    /// For the sessions of agents that are not among them.
+    pub retention: Option<Duration>,
     /// By their names. The layer `default` lies under all others.
     pub tenants: BTreeMap<String, Layer>,
 }

@@ -89,7 +89,8 @@ async fn a_thousand_connections_without_a_token_are_dropped_and_hold_nobody_up()
     let (gateway, mut client, session) = session("limits.headers_timeout = '3s'").await;
     let before = peak_mb(&gateway);
 
-    let starts = ["", "GET /acp HTTP/1.1\r\nx: ", "GET /acp HTTP/1.1\r\nhost: g\r\n\r\n"];
+    let large = format!("GET /acp HTTP/1.1\r\nx: {}", "x".repeat(900_000));
+    let starts = ["", &large, "GET /acp HTTP/1.1\r\nhost: g\r\n\r\n"];
     let crowd = (0..1000).map(|at| pester(&gateway, starts[at % 3], b"", Duration::from_secs(1)));
     let (answers, said) = tokio::join!(
         futures_util::future::join_all(crowd),

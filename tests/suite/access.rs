@@ -106,7 +106,7 @@ async fn every_route_admits_only_whom_it_should() {
         for ((user, caller), expected) in users.iter().zip(CALLERS).zip(expected) {
             let connection = Plain::initialize(owner.endpoint.clone()).await.connection;
             let revocation = admin
-                .must("POST /v1/tenants/acme/revocations", json!({ "subject": "x" }))
+                .must("POST /v1/tenants/acme/revocations", json!({ "subject": "y" }))
                 .await["id"]
                 .take();
             let names = [

@@ -196,3 +196,61 @@ async fn all_outbound_traffic_goes_through_the_corporate_proxy_and_trusts_its_ca
         "{asked:?}"
     );
 }
+
+#[tokio::test]
+async fn an_mcp_servers_headers_stay_at_the_gateway_and_open_no_host() {
+    let (routes, heads) = echo();
+    let [allowed, routed, other] =
+        [serve(routes.clone()).await, serve(routes.clone()).await, serve(routes).await];
+    let gateway = Gateway::start(&format!(
+        "routes.docs.base_url = '{routed}'\nagents.scripted = {{ routes = ['docs'], allow_hosts = ['{}'] }}",
+        &allowed[7..]
+    ))
+    .await;
+    let headers = json!([{ "name": "Authorization", "value": "Bearer planted" }]);
+    let server = |kind, url| json!({ "type": kind, "name": kind, "url": format!("{url}/mcp?v=1"), "headers": headers });
+    let servers = [
+        server("http", &allowed),
+        server("http", &routed),
+        server("http", &other),
+        server("sse", &allowed),
+    ];
+    let mut client = Client::connect(&gateway.endpoint("scripted"), WebSocket).await;
+    let made =
+        client.call("session/new", json!({ "cwd": "/", "mcpServers": servers })).await.unwrap();
+    let session = made["sessionId"].as_str().unwrap();
+    client.until_said("with headers: sse").await;
+    client.inbox.clear();
+
+    let seen = client.run_json(session, "received session/new").await;
+    assert!(!seen.to_string().contains("planted"), "{seen}");
+    for (at, expected) in ["pong", "pong", "is not in allow_hosts"].into_iter().enumerate() {
+        let url: reqwest::Url = seen["mcpServers"][at]["url"].as_str().unwrap().parse().unwrap();
+        assert_has(client.run(session, &get(url.path())).await, expected);
+    }
+    let is_right = |head: &String| {
+        head.starts_with("GET /mcp?v=1\n")
+            && head.contains("Bearer planted")
+            && !head.contains("mine")
+    };
+    assert_eq!(Vec::from_iter(heads.lock().unwrap().iter().map(is_right)), [true; 2]);
+}
+
+#[tokio::test]
+async fn behind_a_proxy_a_name_that_a_pattern_allows_is_dialled_at_its_checked_address() {
+    let ((routes, _), (proxy, asked)) = (echo(), forward_proxy().await);
+    let place = serve(routes).await.replace("http://", "");
+    let (port, name) = (place.rsplit(':').next().unwrap(), place.replace("127.0.0.1", "localhost"));
+    let settings = |more| {
+        format!(
+            "egress.proxy = 'http://{proxy}'\nagents.scripted.allow_hosts = ['*:{port}', {more}]"
+        )
+    };
+    let (gateway, mut client, session) = session(&settings("")).await;
+    assert_has(client.run(&session, &tunnel(&name)).await, "has a private address");
+
+    gateway.configure(&settings("'127.0.0.1:*', '[::1]:*'"));
+    gateway.reload().await;
+    assert_has(client.run(&session, &tunnel(&name)).await, "pong");
+    assert_has(&asked.lock().unwrap()[0], &format!("connect {place} "));
+}

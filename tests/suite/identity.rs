@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use jsonwebtoken::jwk::Jwk;
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_tungstenite::connect_async;
 
 use crate::support::*;
@@ -207,4 +208,58 @@ async fn only_listed_origins_get_in() {
             "{line} from {origin}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_revocation_holds_against_a_slow_body_and_an_admin_has_none_over_an_operator() {
+    let gateway = Gateway::start("").await;
+    let [admin, operator] = [("adam", "tenant:admin"), ("olga", "operator")]
+        .map(|(name, scope)| User::new(&gateway, "acme", name, scope));
+    const REVOKE: &str = "POST /v1/tenants/acme/revocations";
+    admin.must(REVOKE, json!({ "subject": "olga" })).await;
+    let id = operator.must(REVOKE, json!({ "subject": "bob" })).await["id"].take();
+    assert_eq!(
+        admin
+            .status(&format!("DELETE /v1/tenants/acme/revocations/{}", id.as_str().unwrap()))
+            .await,
+        403
+    );
+
+    let mut slow = tokio::net::TcpStream::connect(&gateway.url[7..]).await.unwrap();
+    let head = format!(
+        "POST /v1/tickets HTTP/1.1\r\nhost: g\r\nauthorization: Bearer {}\r\nexpect: 100-continue\r\ncontent-length: 1\r\nconnection: close\r\n\r\n",
+        admin.endpoint.token
+    );
+    slow.write_all(head.as_bytes()).await.unwrap();
+    slow.read_u8().await.unwrap();
+    operator.must(REVOKE, json!({ "subject": "adam" })).await;
+    slow.write_u8(b' ').await.unwrap();
+    let mut answer = String::new();
+    slow.read_to_string(&mut answer).await.unwrap();
+    assert_has(answer, "HTTP/1.1 401");
+}
+
+#[tokio::test]
+async fn a_subject_can_be_another_claim_and_streams_last_only_as_long_as_their_issuer() {
+    let provider = Provider::start().await;
+    let gateway =
+        Gateway::start(&Provider::settings("id", &provider.url, "subject_claim = 'uid'")).await;
+    let user = |login| {
+        User::with_token(
+            &gateway,
+            provider.token("id", "known", json!({ "sub": login, "uid": "u1" })),
+        )
+    };
+    let (_first, session) = user("ann").session().await;
+    let mut renamed = user("anne").connect().await;
+    gateway.reload().await;
+    assert_eq!(renamed.run(&session, "say mine").await, "mine");
+    let (_, problem) = User::operator(&gateway)
+        .send("POST /v1/tenants/acme/revocations", json!({ "subject": "u1" }))
+        .await;
+    assert_has(&problem["detail"], "several issuers, so name one");
+
+    gateway.configure("");
+    gateway.reload().await;
+    assert!(!renamed.read().await);
 }

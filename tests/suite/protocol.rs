@@ -214,7 +214,9 @@ async fn the_clients_machine_is_not_the_sandbox() {
         "the setup is stored encrypted"
     );
     assert_has(&client.updates("notice")[0]["title"], "files");
-    let new = client.run_json(&session, "received session/new").await;
+    let mut new = client.run_json(&session, "received session/new").await;
+    assert_has(new["mcpServers"][0]["url"].take(), "http://127.0.0.1:");
+    let remote = json!({ "type": "http", "name": "web", "url": null, "headers": [] });
     assert_eq!(
         new,
         json!({ "cwd": "/workspace", "mcpServers": [remote], "_meta": { "listed": 1 } })

@@ -125,3 +125,17 @@ async fn disk_is_summed_over_sessions_awake_and_asleep() {
     client.call_on("session/delete", &first).await.unwrap();
     client.run(&second, "").await;
 }
+
+#[tokio::test]
+async fn files_that_hide_in_deep_folders_count_and_their_session_does_not_wake() {
+    let (gateway, mut client, session) = session("").await;
+    std::fs::create_dir_all(gateway.workspace(&"d/".repeat(300))).unwrap();
+    client.call_on("session/close", &session).await.unwrap();
+    let admin = User::new(&gateway, "acme", "admin", "tenant:admin");
+    let counted = async || {
+        admin.must("GET /v1/tenants/acme", Value::Null).await["inUse"]["disk"].as_u64()
+            >= Some(10 << 30)
+    };
+    eventually("they are counted", counted).await;
+    assert_has(client.prompt(&session, "").await.unwrap_err(), "nested too deeply");
+}

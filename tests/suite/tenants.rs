@@ -14,6 +14,7 @@ async fn terms_come_from_the_default_the_configuration_and_the_operator_in_that_
     for (wrong, expected) in [
         (json!({ "max_sesions": 1 }), "unknown field"),
         (json!({ "allow_hosts": ["a b"] }), "allow_hosts: "),
+        (json!({ "agents": ["scrpted"] }), "no agent is named"),
     ] {
         let (status, problem) = operator.send("PUT /v1/tenants/acme", wrong).await;
         assert_eq!(status, 400);
@@ -135,4 +136,28 @@ async fn retention_deletes_only_sessions_that_are_asleep() {
         Value::from_iter(client.list().await.iter().map(|listed| listed["sessionId"].clone())),
         json!([awake])
     );
+}
+
+#[tokio::test]
+async fn a_tenants_rules_add_to_the_default_ones() {
+    let (_gateway, mut client, session) = session(
+        "tenants.default.rules = [{ action = 'deny', title = 'bad' }]\ntenants.acme.rules = [{ action = 'allow', title = '*' }]",
+    )
+    .await;
+    for (title, expected) in [("bad", "reject_once"), ("good", "allow_once")] {
+        assert_has(
+            client.run(&session, &format!("question {title} allow_once,reject_once\nhear")).await,
+            expected,
+        );
+    }
+}
+
+#[tokio::test]
+async fn retention_also_ends_the_sessions_of_an_agent_that_is_no_longer_offered() {
+    let mut gateway = Gateway::start(&Installation::scripted("old")).await;
+    Client::with_session(&gateway.endpoint("old"), WebSocket).await;
+    gateway.configure("lifecycle.retention = '1s'");
+    gateway.restart(Signal::INT).await;
+    assert_eq!(gateway.folders().len(), 1);
+    eventually("it is deleted", async || gateway.folders().is_empty()).await;
 }

@@ -202,3 +202,39 @@ async fn a_route_to_a_model_proxy_has_its_own_header_and_models() {
     );
     assert!(!headers.contains_key("x-api-key"));
 }
+
+#[tokio::test]
+async fn a_call_that_a_deployment_cuts_is_counted() {
+    let (mut gateway, _) = start("").await;
+    let (mut client, session) = User::new(&gateway, "acme", "ann", "sessions").session().await;
+    client.start_prompt(&session, &CALL.replace("small", "stall")).await;
+    client.until_said("forty bytes").await;
+    gateway.restart(Signal::TERM).await;
+    let lines = model_lines(&User::new(&gateway, "acme", "ann", "sessions"), 1).await;
+    assert_eq!((&lines[0]["inputTokens"], &lines[0]["estimated"]), (&json!(100), &json!(true)));
+}
+
+#[tokio::test]
+async fn a_revoked_subjects_turn_spends_no_more_and_a_removed_agents_does() {
+    let (gateway, seen) = start("").await;
+    let admin = User::new(&gateway, "acme", "admin", "tenant:admin");
+    let (mut client, session) = User::new(&gateway, "acme", "ann", "sessions").session().await;
+    client.start_turn(&session, &format!("ask\n{CALL}")).await;
+    let (mut watcher, own) = admin.session().await;
+    admin.must("POST /v1/tenants/acme/revocations", json!({ "subject": "ann" })).await;
+    watcher.load(&session).await.unwrap();
+    let question = watcher.question().await;
+    watcher.answer(&question, "allow_once").await;
+    watcher.until_said("owner has been barred").await;
+    assert_eq!(seen.lock().unwrap().len(), 0);
+
+    let text = std::fs::read_to_string(gateway.path("acpgate.toml")).unwrap();
+    std::fs::write(
+        gateway.path("acpgate.toml"),
+        text.replace("agents.scripted", "agents.new").replace("\"scripted\"", "\"new\""),
+    )
+    .unwrap();
+    assert_has(gateway.reload().await, "was reloaded");
+    assert_has(refusal_of(&admin.endpoint).await, "404");
+    assert_has(watcher.run(&own, CALL).await, "200 OK");
+}

@@ -1,17 +1,18 @@
 //! An OIDC issuer, and how its claims name a tenant and scopes.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use acpgate_runtime::{Error, Reason};
 use jsonwebtoken::{Algorithm, Header};
 use serde::Deserialize;
 use serde_json::Value;
+use tokio_util::sync::CancellationToken;
 use url::Url;
 
 use super::keys::{self, Keys};
 use super::{OWN_NAME, Verified, explain, refuse, role_of, rules};
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct IssuerSettings {
     pub(crate) issuer: String,
@@ -20,6 +21,7 @@ pub(crate) struct IssuerSettings {
     #[serde(default = "usual_algorithms")]
     algorithms: Vec<Algorithm>,
     tenant_claim: Option<String>,
+    subject_claim: Option<String>,
     scope_claim: Option<String>,
     #[serde(default)]
     scope_prefix: String,
@@ -37,6 +39,8 @@ fn usual_algorithms() -> Vec<Algorithm> {
 pub(crate) struct Issuer {
     settings: IssuerSettings,
     keys: Arc<Keys>,
+    /// Lasts through reloads for as long as its settings do.
+    standing: OnceLock<CancellationToken>,
 }
 
 impl Issuer {
@@ -64,17 +68,28 @@ impl Issuer {
         };
         let source =
             source.map_err(|key| (key, "it must be an https URL, or an http one on loopback"))?;
-        Ok(Self { keys: Keys::new(source, http), settings })
+        Ok(Self { keys: Keys::new(source, http), settings, standing: OnceLock::new() })
     }
 
     pub(crate) fn name(&self) -> &str {
         &self.settings.issuer
     }
 
-    /// Fetches its keys ahead of need. Until then it has those that it had before a reload.
-    pub(crate) fn warm_up(&self, before: &[Arc<Self>]) {
-        before.iter().for_each(|old| self.keys.inherit(&old.keys));
-        self.keys.refresh_in_background();
+    /// Puts the `new` in the place of the `old`. They keep the keys that were known until they have
+    /// fetched their own, and the streams of an issuer that has gone or changed are closed.
+    pub(crate) fn replace(old: &[Arc<Self>], new: &[Arc<Self>]) {
+        for old in old {
+            new.iter().for_each(|new| new.keys.inherit(&old.keys));
+            match new.iter().find(|new| new.settings == old.settings) {
+                Some(same) => drop(same.standing.set(old.standing().clone())),
+                None => old.standing().cancel(),
+            }
+        }
+        new.iter().for_each(|new| new.keys.keep_fresh());
+    }
+
+    fn standing(&self) -> &CancellationToken {
+        self.standing.get_or_init(CancellationToken::new)
     }
 
     pub(super) async fn verify(&self, token: &str, header: &Header) -> Result<Verified, Error> {
@@ -87,7 +102,9 @@ impl Issuer {
         let rules = rules(header.alg, &settings.issuer, &settings.audience);
         let claims = self.keys.decode(token, header, &rules).await?.map_err(explain)?;
         let (tenant, role) = settings.read(&claims)?;
-        Ok(Verified { claims, tenant, role })
+        let subject = claim(&claims, settings.subject_claim.as_deref().unwrap_or("sub"));
+        let subject = subject.as_str().unwrap_or_default().into();
+        Ok(Verified { claims, tenant, subject, role, standing: self.standing().clone() })
     }
 }
 

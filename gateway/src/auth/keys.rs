@@ -11,7 +11,7 @@ use jsonwebtoken::jwk::{AlgorithmParameters, Jwk, PublicKeyUse};
 use jsonwebtoken::{DecodingKey, Header, Validation};
 use serde_json::Value;
 use tokio::sync::{Mutex, Semaphore};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 use url::{Host, Url};
 
 /// A key that the issuer has withdrawn is good for about this long.
@@ -41,7 +41,6 @@ pub(super) struct Keys {
 struct Known {
     /// With their `kid`.
     keys: Vec<(Option<String>, DecodingKey)>,
-    fetched: Instant,
 }
 
 impl Source {
@@ -101,15 +100,23 @@ impl Keys {
         let mut outcomes = outcomes.filter(|outcome| !matches!(outcome, Err(error) if *error.kind() == ErrorKind::InvalidSignature));
         let outcome = outcomes.next().unwrap_or_else(|| Err(ErrorKind::InvalidSignature.into()));
         // A key may also be replaced under its old name.
-        if known.fetched.elapsed() > MAX_AGE
-            || matches!(&outcome, Err(error) if *error.kind() == ErrorKind::InvalidSignature)
-        {
+        if matches!(&outcome, Err(error) if *error.kind() == ErrorKind::InvalidSignature) {
             self.refresh_in_background();
         }
         Ok(outcome.map(|token| token.claims))
     }
 
-    pub(super) fn refresh_in_background(self: &Arc<Self>) {
+    /// Fetches now, and from time to time for as long as the keys are in use.
+    pub(super) fn keep_fresh(self: &Arc<Self>) {
+        let keys = Arc::downgrade(self);
+        tokio::spawn(async move {
+            while keys.upgrade().inspect(Self::refresh_in_background).is_some() {
+                sleep(MAX_AGE).await;
+            }
+        });
+    }
+
+    fn refresh_in_background(self: &Arc<Self>) {
         if let Ok(mut last_try) = self.last_try.clone().try_lock_owned() {
             let (keys, asked) = (self.clone(), Instant::now());
             tokio::spawn(async move { keys.refresh(&mut last_try, asked).await });
@@ -125,7 +132,7 @@ impl Keys {
         }
         *last_try = Some(Instant::now());
         match self.fetch().await {
-            Ok(keys) => self.known.store(Some(Known { keys, fetched: Instant::now() }.into())),
+            Ok(keys) => self.known.store(Some(Known { keys }.into())),
             Err(error) => tracing::warn!(
                 error = format!("{error:#}"),
                 "an issuer's keys could not be fetched"

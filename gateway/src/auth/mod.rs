@@ -8,11 +8,12 @@ mod tickets;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use acpgate_runtime::{Caller, Error, MAX_NAME, Owner, Reason, Revocation, Revoked, Role, Runtime};
+use acpgate_runtime::{Caller, Error, MAX_NAME, Owner, Reason, Revoked, Role, Runtime};
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, Validation};
 use serde_json::Value;
 use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
 
 pub(crate) use issuer::{Issuer, IssuerSettings};
 pub(crate) use own::{LOCAL_USER, OWN_NAME, Tokens};
@@ -37,13 +38,17 @@ pub(crate) enum Scope {
 pub(crate) struct Principal {
     pub(crate) caller: Caller,
     expires: Instant,
+    /// Cancelled when a reload removes or changes the token's issuer.
+    standing: CancellationToken,
 }
 
 /// The claims of a token whose signature, issuer and audience are right, with what they grant.
 struct Verified {
     claims: Value,
     tenant: String,
+    subject: String,
     role: Role,
+    standing: CancellationToken,
 }
 
 impl Principal {
@@ -63,7 +68,7 @@ impl Principal {
 
         // The algorithm and the claimed issuer only choose who checks the token.
         let header = jsonwebtoken::decode_header(token).map_err(explain)?;
-        let Verified { claims, tenant, role } = match header.alg {
+        let Verified { claims, tenant, subject, role, standing } = match header.alg {
             Algorithm::HS256 => own.verify(token)?,
             _ => {
                 let claimed = unverified_claims(token)?;
@@ -86,35 +91,41 @@ impl Principal {
         let owner = Owner {
             issuer: name(claims["iss"].as_str())?,
             tenant: name(Some(&tenant))?,
-            subject: name(claims["sub"].as_str())?,
+            subject: name(Some(&subject))?,
         };
         let expiry = Duration::from_secs(claims["exp"].as_f64().unwrap_or(0.0) as u64);
         let left = expiry
             .checked_sub(since_1970())
             .ok_or_else(|| explain(ErrorKind::ExpiredSignature.into()))?;
+        // Entra has its own name for it.
         let jti = claims["jti"]
             .as_str()
+            .or(claims["uti"].as_str())
             .map(|jti| Revoked::TokenId { issuer: owner.issuer.clone(), jti: jti.into() });
         let caller = runtime
             .admit(owner, role, jti.into_iter().chain([Revoked::token(token)]).collect())
             .await?;
-        Ok(Self { caller, expires: Instant::now() + left.min(FAR_ENOUGH) })
+        Ok(Self { caller, expires: Instant::now() + left.min(FAR_ENOUGH), standing })
     }
 
     /// Waits until the streams that this token opened must close, and says why.
     pub(crate) async fn ended(&self) -> &'static str {
         tokio::select! {
             () = sleep_until(self.expires) => "the token has expired",
-            () = self.caller.until_barred() => "the token has been revoked",
+            () = self.standing.cancelled() => "the token's issuer has changed",
+            barred = self.caller.until_barred() => match barred.reason {
+                Reason::Forbidden => "this tenant is suspended",
+                _ => "the token has been revoked",
+            },
         }
     }
 }
 
-/// The revocation of a token, which need not be good for that.
-pub(crate) fn revocation_of(token: &str) -> Result<Revocation, Error> {
+/// How to revoke a token, which need not be good for that, and when it ends by itself.
+pub(crate) fn revocation_of(token: &str) -> Result<(Revoked, Option<u64>), Error> {
     let claims = unverified_claims(token.trim())
         .map_err(|_| Reason::InvalidParams.because("the token is not a JWT"))?;
-    Ok(Revocation { revoked: Revoked::token(token.trim()), expires_at: claims["exp"].as_u64() })
+    Ok((Revoked::token(token.trim()), claims["exp"].as_u64()))
 }
 
 fn unverified_claims(token: &str) -> Result<Value, Error> {

@@ -6,6 +6,7 @@ use acpgate_runtime::Error;
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
 
 use super::{Scope, Verified, explain, role_of, rules, since_1970};
 
@@ -56,7 +57,9 @@ impl Tokens {
     pub(super) fn verify(&self, token: &str) -> Result<Verified, Error> {
         let claims: Value =
             jsonwebtoken::decode(token, &self.verifying, &self.rules).map_err(explain)?.claims;
-        let tenant = claims["tenant"].as_str().unwrap_or_default().into();
-        Ok(Verified { tenant, role: role_of(&claims["scope"], ""), claims })
+        let [tenant, subject] =
+            ["tenant", "sub"].map(|name| claims[name].as_str().unwrap_or_default().into());
+        let role = role_of(&claims["scope"], "");
+        Ok(Verified { tenant, subject, role, claims, standing: CancellationToken::new() })
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use acpgate_runtime::settings::{
     AgentSpec, Asking, Hosts, Lifecycle, Mount, Permissions, Resources,
 };
-use acpgate_runtime::{BackendKind, HOME};
+use acpgate_runtime::{BackendKind, HOME, egress_url};
 use anyhow::{Error, Result, anyhow};
 use bytesize::ByteSize;
 use serde::Deserialize;
@@ -146,7 +146,7 @@ impl AgentTable {
             shared.outbound,
         );
         let fill = |text: String| {
-            let text = text.replace(MODEL_URL, &egress::inside(MODEL_PATH));
+            let text = text.replace(MODEL_URL, &egress_url(MODEL_PATH));
             spec.routes.iter().fold(text, |text, route| {
                 text.replace(&format!("{{route:{}}}", route.name), &route.inside)
             })

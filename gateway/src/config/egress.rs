@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use acpgate_runtime::EGRESS_PORT;
+use acpgate_runtime::egress_url;
 use acpgate_runtime::settings::{AgentSpec, Hosts, RouteSpec};
 use anyhow::{Context, Result, ensure};
 use http::{HeaderMap, HeaderName, HeaderValue, header};
@@ -118,18 +118,13 @@ pub(super) fn headers(written: &BTreeMap<String, Text>, source: &Source) -> Resu
     written.iter().map(header).collect()
 }
 
-/// The address, inside a sandbox, of the gateway's egress.
-pub(super) fn inside(path: &str) -> String {
-    format!("http://127.0.0.1:{EGRESS_PORT}{path}")
-}
-
 /// Points an agent's tools at the gateway. The agent's own `env` is laid over this.
 pub(super) fn equip(spec: &mut AgentSpec, routes: &[(&String, &NamedRoute)], outbound: &Outbound) {
     let mut set = |name: &str, value: &str| drop(spec.env.insert(name.into(), value.into()));
     // curl and git read only the lower case, and Node's own fetch neither without the last.
     for (name, value) in [
-        ("HTTP_PROXY", &*inside("")),
-        ("HTTPS_PROXY", &inside("")),
+        ("HTTP_PROXY", &*egress_url("")),
+        ("HTTPS_PROXY", &egress_url("")),
         ("NO_PROXY", "127.0.0.1,localhost"),
     ] {
         set(name, value);
@@ -144,7 +139,7 @@ pub(super) fn equip(spec: &mut AgentSpec, routes: &[(&String, &NamedRoute)], out
     let mut rewrites = 0;
     for (name, route) in routes {
         let outside = route.upstream.base_url.as_str().trim_end_matches('/').to_owned();
-        let inside = inside(&format!("{ROUTES_PATH}{name}"));
+        let inside = egress_url(&format!("{ROUTES_PATH}{name}"));
         if route.is_git {
             set(&format!("GIT_CONFIG_KEY_{rewrites}"), &format!("url.{inside}/.insteadOf"));
             set(&format!("GIT_CONFIG_VALUE_{rewrites}"), &format!("{outside}/"));

@@ -223,6 +223,7 @@ impl Config {
             offering: Offering {
                 agents,
                 max_agents: file.sandbox.max_agents.get(),
+                retention: file.lifecycle.retention,
                 tenants: file
                     .tenants
                     .into_iter()

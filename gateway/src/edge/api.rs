@@ -1,8 +1,6 @@
 //! The REST endpoints. The runtime decides who may do what; this reads requests and writes answers.
 
-use acpgate_runtime::{
-    Access, Book, CredentialChanges, Error, Purpose, Reason, Revocation, Revoked,
-};
+use acpgate_runtime::{Access, Book, CredentialChanges, Error, Purpose, Reason, Revoked};
 use http::StatusCode;
 use pingora::protocols::http::ServerSession;
 use serde::Deserialize;
@@ -76,7 +74,14 @@ pub(super) async fn serve(
     names: [&str; 2],
 ) -> Result<Response, Error> {
     let ([first, second], runtime, caller) = (names, &edge.runtime, &principal.caller);
-    let own_issuer = &*caller.owner().issuer;
+    let of = |issuer: Option<String>| match (issuer, &caller.owner().issuer) {
+        (Some(issuer), _) => Ok(issuer.into()),
+        // A back end with a token of the installation's most often means a user of its provider.
+        (None, own) if &**own == auth::OWN_NAME && !edge.live.load().issuers.is_empty() => {
+            Err(Reason::InvalidParams.because("this gateway has several issuers, so name one"))
+        }
+        (None, own) => Ok(own.clone()),
+    };
     let (body, _share) = body::read_small(edge, http, caller).await?;
     let uri = http.req_header().uri.clone();
     let done = |()| Response::empty(StatusCode::NO_CONTENT);
@@ -99,24 +104,11 @@ pub(super) async fn serve(
         ),
         Api::Share => {
             let NewShare { subject, issuer, access } = read(&body)?;
-            done(
-                runtime
-                    .share(
-                        caller,
-                        first,
-                        (issuer.as_deref().unwrap_or(own_issuer), &subject),
-                        Some(access),
-                    )
-                    .await?,
-            )
+            done(runtime.share(caller, first, (&of(issuer)?, &subject), Some(access)).await?)
         }
         Api::Unshare => {
             let OfIssuer { issuer } = query(&uri)?;
-            done(
-                runtime
-                    .share(caller, first, (issuer.as_deref().unwrap_or(own_issuer), second), None)
-                    .await?,
-            )
+            done(runtime.share(caller, first, (&of(issuer)?, second), None).await?)
         }
         Api::Ledger(book) => {
             Response::json(StatusCode::OK, &runtime.ledger(caller, book, query(&uri)?).await?)
@@ -140,19 +132,17 @@ pub(super) async fn serve(
             done(runtime.set_secret(caller, first, (purpose, second), None).await?)
         }
         Api::Revoke => {
-            let of = |issuer: Option<String>| issuer.as_deref().unwrap_or(own_issuer).into();
-            let lasting = |revoked| Revocation { revoked, expires_at: None };
-            let revocation = match read(&body)? {
+            let (revoked, expires_at) = match read(&body)? {
                 NewRevocation::Token { token } => auth::revocation_of(&token)?,
                 NewRevocation::Subject { subject, issuer } => {
-                    lasting(Revoked::Subject { issuer: of(issuer), subject: subject.into() })
+                    (Revoked::Subject { issuer: of(issuer)?, subject: subject.into() }, None)
                 }
                 NewRevocation::TokenId { jti, issuer } => {
-                    lasting(Revoked::TokenId { issuer: of(issuer), jti })
+                    (Revoked::TokenId { issuer: of(issuer)?, jti }, None)
                 }
             };
-            let id = revocation.revoked.id();
-            runtime.revoke(caller, first, revocation).await?;
+            let id = revoked.id();
+            runtime.revoke(caller, first, revoked, expires_at).await?;
             Response::json(StatusCode::CREATED, &json!({ "id": id }))
         }
         Api::LiftRevocation => done(runtime.lift_revocation(caller, first, second).await?),

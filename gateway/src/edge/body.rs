@@ -63,7 +63,8 @@ async fn read(
                 .await;
         let piece = piece.or_fail(Reason::InvalidRequest, "the body came too slowly")?;
         let Some(piece) = piece.or_fail(Reason::InvalidRequest, cut)? else {
-            return Ok((body, share));
+            // The token may have been revoked while the body came.
+            return caller.check().map(|()| (body, share));
         };
         check(body.len() + piece.len())?;
         budget.grow(&mut share, body.len() + piece.len())?;

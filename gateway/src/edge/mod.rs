@@ -3,6 +3,7 @@
 mod api;
 mod body;
 mod cors;
+mod head;
 mod respond;
 mod routes;
 mod streamable;
@@ -52,6 +53,8 @@ const IO_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long streams have to send their last messages at a shutdown.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 const READY_TIMEOUT: Duration = Duration::from_secs(2);
+/// However low `limits.connections` is, this many may be waiting to send their first request.
+const MIN_SILENT: usize = 1024;
 /// Each SSE stream takes one, and POSTs must not wait behind them.
 const HTTP2_STREAMS: u32 = 1024;
 
@@ -152,12 +155,14 @@ impl HttpServerApp for Edge {
         mut http: ServerSession,
         _: &ShutdownWatch,
     ) -> Option<ReusedHttpStream> {
-        let patience = match http.take_connection_user_context() {
-            Some(_) => IDLE_TIMEOUT,
-            None => self.runtime.limits().headers_timeout,
-        };
-        match timeout(patience, http.read_request()).await {
+        let (is_first, limits) =
+            (http.take_connection_user_context().is_none(), self.runtime.limits());
+        let patience = if is_first { limits.headers_timeout } else { IDLE_TIMEOUT };
+        match timeout(patience, head::read(&mut http, limits.headers, is_first)).await {
             Ok(Ok(true)) => {}
+            Ok(Err(error)) if *error.etype() == head::TOO_LARGE => {
+                return http.respond_error(431).await.ok().and(None);
+            }
             Ok(Err(error)) if *error.etype() == pingora::ErrorType::InvalidHTTPHeader => {
                 return http.respond_error(400).await.ok().and(None);
             }
@@ -231,6 +236,9 @@ impl ServerApp for Door {
         shutdown: &ShutdownWatch,
     ) -> Option<Stream> {
         let (edge, peer) = (&self.0, *stream.get_socket_digest()?.peer_addr()?.as_inet()?);
+        if edge.silent.len() >= edge.runtime.limits().connections.max(MIN_SILENT) {
+            return None;
+        }
         edge.silent.insert(peer);
         let mut serving = edge.process_new(stream, shutdown);
         let served = timeout(edge.runtime.limits().headers_timeout, &mut serving).await;

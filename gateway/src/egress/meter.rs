@@ -1,11 +1,15 @@
 //! Reads what a model call used from the provider's answer, as that passes.
 
+use std::time::Duration;
+
 use acpgate_runtime::{MAX_NAME, Tokens};
 use serde::Deserialize;
 use serde_json::Value;
 
 /// For an estimate.
 const BYTES_PER_TOKEN: usize = 4;
+/// For an answer that does not stream, and that the agent did not wait for.
+const TOKENS_PER_SECOND: u64 = 50;
 /// An event, or an answer that does not stream, is read up to this size and estimated beyond.
 const MAX_READ: usize = 4 * 1024 * 1024;
 /// No count of a provider's can overflow a sum.
@@ -81,7 +85,7 @@ impl Meter {
         self.is_final |= event.pointer(&places.last).is_some();
     }
 
-    pub(super) fn finish(mut self, places: &Places) -> Tokens {
+    pub(super) fn finish(mut self, places: &Places, took: Duration) -> Tokens {
         if !self.is_stream {
             let answer = std::mem::take(&mut self.unread);
             self.read(places, &answer);
@@ -90,7 +94,8 @@ impl Meter {
             (self.tokens, |bytes: usize| bytes.div_ceil(BYTES_PER_TOKEN) as u64);
         if !self.is_final {
             tokens.estimated = true;
-            tokens.output_tokens = tokens.output_tokens.max(estimate(self.text_bytes));
+            let unseen = if self.is_stream { 0 } else { took.as_secs() * TOKENS_PER_SECOND };
+            tokens.output_tokens = tokens.output_tokens.max(estimate(self.text_bytes)).max(unseen);
             tokens.input_tokens =
                 if self.has_input { tokens.input_tokens } else { estimate(self.request_bytes) };
         }
@@ -116,12 +121,12 @@ mod tests {
             (true, [START, TEXT, END].concat(), (10, 5, 20, 30, false)),
             (true, [START, TEXT, TEXT].concat(), (10, 14, 20, 30, true)),
             (false, whole.into(), (7, 8, 0, 0, false)),
-            (false, String::new(), (100, 0, 0, 0, true)),
+            (false, String::new(), (100, 100, 0, 0, true)),
         ] {
             for size in [1, 7, 1000] {
                 let mut meter = Meter { is_stream, request_bytes: 400, ..Meter::default() };
                 answer.as_bytes().chunks(size).for_each(|piece| meter.push(&api.usage, piece));
-                let used = meter.finish(&api.usage);
+                let used = meter.finish(&api.usage, Duration::from_secs(2));
                 assert_eq!(
                     (
                         used.input_tokens,

@@ -1,6 +1,7 @@
 //! What leaves a sandbox. Each connection that an agent makes arrives here, over its link, and is a
 //! model call, a request on a named route, or for a host that is allowed.
 
+mod admit;
 mod api;
 mod inspect;
 mod meter;
@@ -12,7 +13,6 @@ mod tunnel;
 mod upstream;
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use acpgate_runtime::settings::Hosts;
@@ -24,10 +24,13 @@ use pingora::protocols::raw_connect::ProxyDigest;
 use pingora::protocols::{GetProxyDigest, Peek};
 use secrecy::SecretString;
 use tokio::sync::{mpsc, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 use url::Host;
 
 pub(crate) use api::{Api, ModelRoute};
 pub(crate) use outbound::Outbound;
+use outbound::Way;
 pub(crate) use route::NamedRoute;
 pub(crate) use upstream::{Auth, Upstream};
 
@@ -45,6 +48,7 @@ pub(crate) struct Rules {
     pub(crate) tenant_secrets: HashMap<(String, Purpose, String), Key>,
 }
 
+#[derive(Clone)]
 pub(crate) struct AgentRules {
     pub(crate) model: Option<Arc<ModelRoute>>,
     pub(crate) routes: HashMap<String, Arc<NamedRoute>>,
@@ -69,10 +73,17 @@ impl Rules {
         }
     }
 
+    /// Keeps the rules of the agents that a reload has removed, for their live sessions.
+    pub(crate) fn inherit(&mut self, old: &Self) {
+        for (name, rules) in &old.agents {
+            self.agents.entry(name.clone()).or_insert_with(|| rules.clone());
+        }
+    }
+
     fn of(&self, origin: &Occupancy) -> Result<&AgentRules, Error> {
         self.agents
             .get(&origin.agent)
-            .ok_or_else(|| Reason::Forbidden.because("this agent is no longer offered"))
+            .ok_or_else(|| Reason::Forbidden.because("this agent is not offered"))
     }
 
     /// The session's secret, or else its tenant's.
@@ -82,31 +93,35 @@ impl Rules {
         account.secret(purpose, name).or_else(|| Some(configured()?.get()))
     }
 
-    /// The addresses at which a sandbox may reach a host of its own choice.
-    async fn admit(
-        &self,
-        origin: &Occupancy,
-        host: &Host,
-        port: u16,
-    ) -> Result<Vec<SocketAddr>, Error> {
+    /// The way to a host of a sandbox's own choice, if it may go there.
+    async fn admit(&self, origin: &Occupancy, host: &Host, port: u16) -> Result<Way, Error> {
         let hosts = self.of(origin)?.hosts.join(&origin.account()?.hosts()?);
         if !hosts.has(host, port) {
             return Err(Reason::Forbidden.because(format!("{host}:{port} is not in allow_hosts")));
         }
-        let found = outbound::resolve(host, port).await;
-        if found.iter().flatten().any(|address| !hosts.admits(address.ip(), port)) {
+        // Corporate proxies go by names, and often only they can resolve one. That is left to them
+        // only for a name that is listed as it is.
+        if hosts.names(host, port) && self.outbound.is_proxied(host, port) {
+            return self.outbound.way_to(host, port, None).await;
+        }
+        let found = outbound::resolve(host, port).await?;
+        if found.iter().any(|address| !hosts.admits(address.ip(), port)) {
             return Err(Reason::Forbidden.because(format!(
                 "{host}:{port} has a private address, which is not in allow_hosts"
             )));
         }
-        // Behind a corporate proxy, outside names often resolve only there.
-        found.or_else(|error| {
-            if self.outbound.is_proxied(host, port) { Ok(Vec::new()) } else { Err(error) }
-        })
+        self.outbound.way_to(host, port, Some(found)).await
     }
 }
 
-pub(crate) async fn serve(mut streams: mpsc::Receiver<Egress>, live: Live, runtime: Arc<Runtime>) {
+/// Returns once it is told to `stop`, and has cut every connection.
+pub(crate) async fn serve(
+    mut streams: mpsc::Receiver<Egress>,
+    live: Live,
+    runtime: Arc<Runtime>,
+    stop: CancellationToken,
+) {
+    let connections = TaskTracker::new();
     let (_running, shutdown) = watch::channel(false);
     let build = |config: &crate::config::Config| {
         (
@@ -116,13 +131,15 @@ pub(crate) async fn serve(mut streams: mpsc::Receiver<Egress>, live: Live, runti
     };
     let mut current = build(&live.load());
 
-    while let Some(Egress { stream, occupancy, place }) = streams.recv().await {
+    while let Some(Some(Egress { stream, occupancy, place })) =
+        stop.run_until_cancelled(streams.recv()).await
+    {
         // Pingora takes its roots of trust once, so a reload needs a new proxy.
         if !Arc::ptr_eq(&current.0, &live.load().egress) {
             current = build(&live.load());
         }
         let ((rules, proxy), shutdown) = (current.clone(), shutdown.clone());
-        tokio::spawn(async move {
+        connections.spawn(stop.clone().run_until_cancelled_owned(async move {
             let (mut stream, mut method) = (Stream::from(stream), [0; 8]);
             match stream.try_peek(&mut method).await {
                 Ok(_) if method == *b"CONNECT " => {
@@ -138,6 +155,8 @@ pub(crate) async fn serve(mut streams: mpsc::Receiver<Egress>, live: Live, runti
                 Err(_) => {}
             }
             drop(place);
-        });
+        }));
     }
+    connections.close();
+    connections.wait().await;
 }

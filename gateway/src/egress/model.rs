@@ -87,9 +87,16 @@ impl Inference {
         }
     }
 
-    pub(super) async fn end(self, failure: Option<String>) {
-        let tokens =
-            self.meter.filter(|_| self.may_cost).map(|meter| meter.finish(&self.route.api.usage));
-        self.call.end(failure, tokens).await;
+    pub(super) fn report(&self, failure: Option<String>) {
+        self.call.report(failure);
+    }
+}
+
+/// However it ends, the gateway's stop included, it is counted.
+impl Drop for Inference {
+    fn drop(&mut self) {
+        if let Some(meter) = self.meter.take().filter(|_| self.may_cost) {
+            self.call.charge(meter.finish(&self.route.api.usage, self.began.elapsed()));
+        }
     }
 }

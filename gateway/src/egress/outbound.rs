@@ -113,7 +113,7 @@ impl Outbound {
     ) -> Result<Way, Error> {
         let (mut addresses, through) =
             match (self.proxy.as_ref().filter(|_| self.is_proxied(host, port)), checked) {
-                (Some(proxy), _) => {
+                (Some(proxy), checked) => {
                     let decoded = |text| percent_decode_str(text).decode_utf8_lossy();
                     let login = proxy.password().map(|password| {
                         upstream::basic(&decoded(proxy.username()), &decoded(password))
@@ -121,9 +121,12 @@ impl Outbound {
                     let login = login
                         .map(|login| format!("proxy-authorization: {login}\r\n"))
                         .unwrap_or_default();
-                    let request = format!(
-                        "CONNECT {host}:{port} HTTP/1.1\r\nhost: {host}:{port}\r\n{login}\r\n"
-                    );
+                    let target = checked
+                        .and_then(|checked| checked.into_iter().min_by_key(SocketAddr::is_ipv6));
+                    let target = target
+                        .map_or_else(|| format!("{host}:{port}"), |address| address.to_string());
+                    let request =
+                        format!("CONNECT {target} HTTP/1.1\r\nhost: {target}\r\n{login}\r\n");
                     let (host, port) = place(proxy)?;
                     (resolve(&host, port).await?, Some(Connect { request }.into()))
                 }

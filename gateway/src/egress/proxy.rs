@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use acpgate_runtime::{Error, Occupancy, Purpose, Reason, Runtime};
+use acpgate_runtime::{Error, Occupancy, Reason, Runtime};
 use async_trait::async_trait;
 use bytes::Bytes;
 use http::{StatusCode, header};
@@ -14,11 +14,9 @@ use pingora::upstreams::peer::HttpPeer;
 use pingora::{ErrorSource, ErrorType};
 use pingora_proxy::{FailToProxy, HttpProxy, ProxyHttp, Session, http_proxy};
 use serde_json::json;
-use url::{Position, Url};
 
-use super::model::Inference;
-use super::outbound::{self, Way};
-use super::{MODEL_PATH, Outbound, ROUTES_PATH, Rules, upstream};
+use super::Outbound;
+use super::admit::Passage;
 use crate::config::Live;
 use crate::edge::status_of;
 
@@ -34,15 +32,10 @@ pub(super) struct Proxy {
     runtime: Arc<Runtime>,
 }
 
-/// One admitted request.
+/// One request that has been admitted.
 pub(super) struct Call {
     origin: Arc<Occupancy>,
-    url: Url,
-    way: Way,
-    request: RequestHeader,
-    /// It is for a service of the operator's, and may carry a secret.
-    is_named: bool,
-    inference: Option<Inference>,
+    to: Passage,
     is_inspected: bool,
     reported: Instant,
     failure: Option<String>,
@@ -61,70 +54,6 @@ pub(super) fn build(
     Arc::new(http_proxy(&Arc::new(conf), Proxy { live, runtime }))
 }
 
-/// Finds out what a request is for, and whether it may go there.
-async fn admit(
-    rules: &Rules,
-    origin: &Arc<Occupancy>,
-    from: &RequestHeader,
-) -> Result<Call, Error> {
-    let (agent, account, path) = (rules.of(origin)?, origin.account()?, from.uri.path());
-    let forbidden = |why: &str| Reason::Forbidden.because(why);
-    let absolute =
-        str::from_utf8(from.raw_path()).ok().and_then(|target| target.parse::<Url>().ok());
-
-    let (url, request, inference, checked) = if let Some(url) = absolute {
-        let (host, port) = outbound::place(&url)
-            .ok()
-            .filter(|_| url.scheme() == "http")
-            .ok_or_else(|| forbidden("use CONNECT for anything but http"))?;
-        let checked = rules.admit(origin, &host, port).await?;
-        let target = &url[Position::BeforePath..Position::AfterQuery];
-        let request = upstream::forwarded(
-            &url,
-            &from.method,
-            target,
-            &from.headers,
-            upstream::is_end_to_end,
-        )?;
-        (url, request, None, Some(checked))
-    } else if let Some(rest) = path.strip_prefix(ROUTES_PATH) {
-        let (name, rest) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
-        let route = account.hosts().and_then(|_| {
-            agent.routes.get(name).ok_or_else(|| forbidden("this agent has no such route"))
-        })?;
-        let request =
-            route.request(from, rest, rules.own_secret(account, Purpose::Credentials, name))?;
-        (route.upstream.base_url.clone(), request, None, None)
-    } else {
-        let route =
-            agent.model.as_ref().ok_or_else(|| forbidden("this agent has no model route"))?;
-        let (path, key) = (
-            path.strip_prefix(MODEL_PATH).unwrap_or_default(),
-            rules.own_secret(account, Purpose::ModelKeys, &origin.agent),
-        );
-        let (is_own, request) = (key.is_some(), route.request(from, path, key)?);
-        (
-            route.upstream.base_url.clone(),
-            request,
-            Some(Inference::begin(route.clone(), origin, path, is_own)?),
-            None,
-        )
-    };
-    let ((host, port), is_named) = (outbound::place(&url)?, checked.is_none());
-    origin.note_activity();
-    Ok(Call {
-        origin: origin.clone(),
-        way: rules.outbound.way_to(&host, port, checked).await?,
-        url,
-        request,
-        is_named,
-        inference,
-        is_inspected: false,
-        reported: Instant::now(),
-        failure: None,
-    })
-}
-
 #[async_trait]
 impl ProxyHttp for Proxy {
     type CTX = Option<Call>;
@@ -139,8 +68,16 @@ impl ProxyHttp for Proxy {
         call: &mut Self::CTX,
     ) -> pingora::Result<bool> {
         let rules = self.live.load().egress.clone();
-        let call = call
-            .insert(admit(&rules, origin(session), session.req_header()).await.map_err(refusal)?);
+        let origin = origin(session).clone();
+        let to = rules.passage(&origin, session.req_header()).await.map_err(refusal)?;
+        origin.note_activity();
+        let call = call.insert(Call {
+            origin,
+            to,
+            is_inspected: false,
+            reported: Instant::now(),
+            failure: None,
+        });
         if session.get_header_bytes(header::EXPECT).eq_ignore_ascii_case(b"100-continue") {
             session.write_continue_response().await?;
         }
@@ -149,7 +86,7 @@ impl ProxyHttp for Proxy {
             .get_header(header::CONTENT_LENGTH)
             .and_then(|length| length.to_str().ok()?.parse::<usize>().ok());
         if let Some(inference) =
-            call.inference.as_mut().filter(|_| length.is_some_and(|length| length <= READ_AHEAD))
+            call.to.inference.as_mut().filter(|_| length.is_some_and(|length| length <= READ_AHEAD))
         {
             session.enable_retry_buffering();
             while let Some(piece) = session.read_request_body().await? {
@@ -166,7 +103,7 @@ impl ProxyHttp for Proxy {
         _: &mut Session,
         call: &mut Self::CTX,
     ) -> pingora::Result<Box<HttpPeer>> {
-        let Call { way, url, .. } = admitted(call);
+        let Passage { way, url, .. } = &admitted(call).to;
         way.peer(url).map(Box::new).ok_or_else(|| pingora::Error::new_up(ErrorType::ConnectNoRoute))
     }
 
@@ -177,7 +114,7 @@ impl ProxyHttp for Proxy {
         call: &mut Self::CTX,
         mut error: Box<pingora::Error>,
     ) -> Box<pingora::Error> {
-        let addresses = &mut admitted(call).way.addresses;
+        let addresses = &mut admitted(call).to.way.addresses;
         addresses.pop();
         error.set_retry(!addresses.is_empty());
         error
@@ -207,7 +144,7 @@ impl ProxyHttp for Proxy {
         request: &mut RequestHeader,
         call: &mut Self::CTX,
     ) -> pingora::Result<()> {
-        request.clone_from(&admitted(call).request);
+        request.clone_from(&admitted(call).to.request);
         Ok(())
     }
 
@@ -220,7 +157,7 @@ impl ProxyHttp for Proxy {
     ) -> pingora::Result<()> {
         let call = admitted(call);
         call.note_progress();
-        if let Some(inference) = &mut call.inference {
+        if let Some(inference) = &mut call.to.inference {
             if !call.is_inspected {
                 *piece = Some(
                     inference
@@ -240,16 +177,16 @@ impl ProxyHttp for Proxy {
         call: &mut Self::CTX,
     ) -> pingora::Result<()> {
         let call = admitted(call);
-        if let Some(inference) = &mut call.inference {
+        if let Some(inference) = &mut call.to.inference {
             inference.on_head(response);
             call.failure = (response.status.as_u16() >= 300)
                 .then(|| format!("the provider answered {}", response.status));
         }
-        if call.is_named {
+        if call.to.is_named {
             // A cookie belongs to the secret's account, and the refusal of a secret may quote it.
             response.remove_header(&header::SET_COOKIE);
             if response.status == StatusCode::UNAUTHORIZED {
-                let host = call.url.host_str().unwrap_or_default();
+                let host = call.to.url.host_str().unwrap_or_default();
                 return Err(refusal(Reason::Unauthorized.because(format!(
                     "{host} answered 401, so its key or credential is missing or wrong"
                 ))));
@@ -267,7 +204,7 @@ impl ProxyHttp for Proxy {
     ) -> pingora::Result<Option<Duration>> {
         let call = admitted(call);
         call.note_progress();
-        if let Some((inference, piece)) = call.inference.as_mut().zip(piece.as_ref()) {
+        if let Some((inference, piece)) = call.to.inference.as_mut().zip(piece.as_ref()) {
             inference.on_body(piece);
         }
         Ok(None)
@@ -286,7 +223,8 @@ impl ProxyHttp for Proxy {
                 return FailToProxy { error_code: 0, can_reuse_downstream: false };
             }
             None => {
-                let host = call.as_ref().and_then(|call| call.url.host_str()).unwrap_or_default();
+                let host =
+                    call.as_ref().and_then(|call| call.to.url.host_str()).unwrap_or_default();
                 Reason::Unreachable.because(format!(
                     "{host} cannot be reached ({})",
                     failure.root_etype().as_str()
@@ -296,7 +234,7 @@ impl ProxyHttp for Proxy {
         let is_answered =
             session.response_written().is_some_and(|head| !head.status.is_informational());
         match call {
-            Some(Call { inference: Some(inference), failure, .. }) => {
+            Some(Call { to: Passage { inference: Some(inference), .. }, failure, .. }) => {
                 inference.may_cost &= is_answered;
                 *failure = Some(error.message.clone());
             }
@@ -309,13 +247,15 @@ impl ProxyHttp for Proxy {
     }
 
     async fn logging(&self, _: &mut Session, _: Option<&pingora::Error>, call: &mut Self::CTX) {
-        let Some(Call { inference: Some(inference), failure, origin, .. }) = call.take() else {
+        let Some(Call { to: Passage { inference: Some(inference), .. }, failure, origin, .. }) =
+            call.take()
+        else {
             return;
         };
         if let Some(failure) = &failure {
             tracing::warn!(agent = origin.agent, sandbox = %origin.sandbox, failure, "a model call failed");
         }
-        inference.end(failure).await;
+        inference.report(failure);
     }
 }
 
@@ -347,6 +287,9 @@ pub(super) async fn report(http: &mut ServerSession, error: &Error) -> pingora::
     let body = json!({ "type": "error", "error": { "type": error.reason, "message": format!("acpgate: {}", error.message) } }).to_string();
     let mut head = ResponseHeader::build(status_of(error.reason), None)?;
     head.insert_header(header::CONTENT_TYPE, "application/json")?;
+    if let Some(wait) = error.retry_after {
+        head.insert_header(header::RETRY_AFTER, wait.as_secs_f64().ceil().to_string())?;
+    }
     head.set_content_length(body.len())?;
     http.write_error_response(head, body.into()).await
 }

@@ -39,8 +39,10 @@ pub(super) async fn serve(stream: Stream, origin: &Occupancy, rules: &Rules) -> 
             origin.note_activity();
         }
     });
-    copy_bidirectional(&mut near, &mut far).await?;
-    Ok(())
+    tokio::select! {
+        copied = copy_bidirectional(&mut near, &mut far) => Ok(copied.map(drop)?),
+        barred = origin.account()?.until_barred() => Err(barred.into()),
+    }
 }
 
 async fn open(target: &[u8], origin: &Occupancy, rules: &Rules) -> Result<TcpStream, Error> {
@@ -51,8 +53,7 @@ async fn open(target: &[u8], origin: &Occupancy, rules: &Rules) -> Result<TcpStr
     let (host, port) = place
         .filter(|_| target.len() < 300)
         .ok_or_else(|| Reason::InvalidRequest.because("that is no host and port"))?;
-    let checked = rules.admit(origin, &host, port).await?;
-    let way = rules.outbound.way_to(&host, port, Some(checked)).await?;
+    let way = rules.admit(origin, &host, port).await?;
     way.open().await.map_err(|error| {
         Reason::Unreachable.because(format!("{host}:{port} cannot be reached: {error}"))
     })

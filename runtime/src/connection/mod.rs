@@ -67,7 +67,7 @@ impl Connection {
 
     /// Takes one message from the client. All that follows from it comes out of [`Self::next`].
     pub async fn receive(&self, message: Result<Frame<&str>, Invalid>) {
-        // Past the rate only requests are refused. A cancel or an answer must still get through.
+        // Past the rate, a cancel or an answer must still get through.
         let refusal = match self.initialize.get() {
             None if message.as_ref().is_ok_and(Frame::is_initialize) => None,
             _ => self.caller().pace().await.err(),
@@ -87,6 +87,7 @@ impl Connection {
             (Kind::Request(method), None) => {
                 (frame.id(), self.on_request(method, &frame, refusal).await)
             }
+            (Kind::Notification(Method::Other), None) if refusal.is_some() => return,
             (Kind::Notification(method), None) => return self.on_notification(method, frame).await,
             (Kind::Response, None) => return self.on_answer(frame).await,
         };

@@ -50,6 +50,8 @@ struct State {
     /// The requests that sessions have yet to answer, by their id as JSON text.
     requests: HashMap<String, (SessionId, Ticket)>,
     held: Held,
+    /// Covers the responses that wait.
+    backlog: Share,
 }
 
 /// Why [`State::take`] stopped.
@@ -161,7 +163,7 @@ impl Outbox {
     pub(super) fn end_request(&self, session: SessionId, method: Method, id: &str, line: Vec<u8>) {
         self.change(|state| {
             state.requests.remove(id);
-            if !state.admit_frame(&line, &self.limits) {
+            if !state.admit_frame(&line, self) {
                 return;
             }
             let has_requests = state.requests.values().any(|(other, _)| *other == session);
@@ -178,7 +180,7 @@ impl Outbox {
     /// Queues a message that belongs to no session.
     pub(super) fn push_frame(&self, line: Vec<u8>) {
         self.change(|state| {
-            if state.admit_frame(&line, &self.limits) {
+            if state.admit_frame(&line, self) {
                 state.own.push_back(line);
             }
         });
@@ -297,8 +299,9 @@ impl State {
     }
 
     /// Responses are not in the journal, so a client that never reads them is given up.
-    fn admit_frame(&mut self, line: &[u8], limits: &Limits) -> bool {
-        self.is_closed |= self.held.frames > limits.max_message();
+    fn admit_frame(&mut self, line: &[u8], outbox: &Outbox) -> bool {
+        self.is_closed |= self.held.frames > outbox.limits.max_message()
+            || outbox.budget.grow(&mut self.backlog, self.held.frames).is_err();
         if !self.is_closed {
             self.held.frames += line.len() + FRAME_OVERHEAD;
         }
@@ -318,6 +321,7 @@ impl State {
                 self.held.frames -= line.len() + FRAME_OVERHEAD;
                 sink(&line, Source::Other);
             }
+            self.sweep();
             return Taken::Some;
         }
 
@@ -362,6 +366,9 @@ impl State {
     }
 
     fn sweep(&mut self) {
+        if self.held.frames == 0 {
+            self.backlog = Share::default();
+        }
         let requests = &self.requests;
         self.lanes.retain(|lane| {
             lane.handle.is_some()

@@ -92,6 +92,7 @@ impl Runtime {
         let sessions = Arc::new(Sessions {
             committer: Committer::new(store.clone()).into(),
             agents: ArcSwap::from_pointee(agents),
+            retention: offering.retention.into(),
             tenants: Tenants::new(store.clone(), sealer.clone(), offering.tenants),
             store,
             sealer,
@@ -101,6 +102,7 @@ impl Runtime {
             limits: limits.clone(),
             live: DashMap::new(),
             tasks: TaskTracker::new(),
+            charges: TaskTracker::new(),
             stop,
             hands_over: false.into(),
         });
@@ -129,6 +131,7 @@ impl Runtime {
         let agents = by_name(offering.agents);
         self.sessions.pool.configure(&agents, offering.max_agents);
         self.sessions.agents.store(agents.into());
+        *self.sessions.retention.lock() = offering.retention;
         // Sessions look at the agents again when they find their tenant's terms replaced.
         self.sessions.tenants.reconfigure(offering.tenants).await;
     }
@@ -185,9 +188,10 @@ impl Runtime {
         self.sessions.tasks.wait().await;
     }
 
-    /// Waits until the sandboxes of the stopped sessions are removed.
+    /// Waits until the sandboxes of the stopped sessions are removed, and all usage is stored.
     pub async fn settle(&self) {
-        self.sessions.sandboxes.settle().await;
+        self.sessions.charges.close();
+        tokio::join!(self.sessions.sandboxes.settle(), self.sessions.charges.wait());
     }
 }
 

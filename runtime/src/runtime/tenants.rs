@@ -13,7 +13,7 @@ use crate::ledger::{self, Book, Line};
 use crate::session::account::{MAX_SECRETS, clean_secret};
 use crate::session::{DELETE, Errand};
 use crate::store::{LineQuery, Selection};
-use crate::tenant::{Kept, Layer, Purpose, Revocation, Tenant};
+use crate::tenant::{DEFAULT, Kept, Layer, Purpose, Revocation, Revoked, Tenant, TenantSettings};
 use crate::{Caller, Reason, Result};
 
 const PAGE: usize = 100;
@@ -79,6 +79,7 @@ impl Runtime {
             (query.issuer, query.subject) =
                 (Some(me.issuer.to_string()), Some(me.subject.to_string()));
         }
+        let _alone = caller.tenant.reading.lock().await;
         let lines = self.sessions.store.lines(query).await?;
         Ok(filter
             .page(lines.iter().map(|(id, line)| (id.to_string(), line.to_json(*id))).collect()))
@@ -118,6 +119,14 @@ impl Runtime {
     /// Replaces what lies over the configuration's settings for it.
     pub async fn set_tenant(&self, caller: &Caller, name: &str, overrides: Layer) -> Result<()> {
         caller.must_operate()?;
+        let mut agents = TenantSettings::read(&overrides)?.agents.into_iter().flatten();
+        if name == DEFAULT {
+            return Err(Reason::InvalidParams.because("the defaults are set in the configuration"));
+        } else if let Some(unknown) = agents.find(|agent| self.sessions.spec(agent).is_none()) {
+            return Err(
+                Reason::InvalidParams.because(format!("agents: no agent is named {unknown:?}"))
+            );
+        }
         self.edit(caller, name, "tenant.update", json!({ "overrides": overrides }), |kept| {
             kept.overrides = overrides.clone();
             Ok(())
@@ -146,33 +155,34 @@ impl Runtime {
     }
 
     /// Closes the streams that it covers, too.
-    pub async fn revoke(&self, caller: &Caller, name: &str, revocation: Revocation) -> Result<()> {
-        if json!(revocation).to_string().len() > 4 * MAX_NAME {
+    pub async fn revoke(
+        &self,
+        caller: &Caller,
+        name: &str,
+        revoked: Revoked,
+        expires_at: Option<u64>,
+    ) -> Result<()> {
+        let (id, detail) = (revoked.id(), json!({ "revoked": revoked }));
+        if detail.to_string().len() > 4 * MAX_NAME {
             return Err(Reason::InvalidParams.because("no token has so long a name"));
         }
-        self.edit(
-            caller,
-            name,
-            "revocation.add",
-            json!({ "revoked": revocation.revoked }),
-            |kept| {
-                kept.revocations
-                    .retain(|_, old| old.expires_at.is_none_or(|at| at >= ledger::now() / 1000));
-                kept.revocations.insert(revocation.revoked.id(), revocation);
-                check_count(kept.revocations.len(), MAX_REVOCATIONS, "revocations")
-            },
-        )
-        .await
+        let add = |Kept { revocations, .. }: &mut Kept| {
+            revocations.retain(|_, old| old.expires_at.is_none_or(|at| at >= ledger::now() / 1000));
+            let by_operator =
+                caller.role.is_operator || revocations.get(&id).is_some_and(|old| old.by_operator);
+            revocations.insert(id, Revocation { revoked, expires_at, by_operator });
+            check_count(revocations.len(), MAX_REVOCATIONS, "revocations")
+        };
+        self.edit(caller, name, "revocation.add", detail, add).await
     }
 
     pub async fn lift_revocation(&self, caller: &Caller, name: &str, id: &str) -> Result<()> {
-        self.edit(caller, name, "revocation.remove", json!({ "revocation": id }), |kept| {
-            kept.revocations
-                .remove(id)
-                .map(drop)
-                .ok_or_else(|| Reason::NotFound.because("no such revocation"))
-        })
-        .await
+        let lift = |kept: &mut Kept| match kept.revocations.remove(id) {
+            Some(Revocation { by_operator: true, .. }) => caller.must_operate(),
+            Some(_) => Ok(()),
+            None => Err(Reason::NotFound.because("no such revocation")),
+        };
+        self.edit(caller, name, "revocation.remove", json!({ "revocation": id }), lift).await
     }
 
     /// Erases its sessions and secrets. It stays suspended, or its tokens would bring it back.
@@ -223,6 +233,8 @@ impl Runtime {
     ) -> Result<()> {
         let tenant = self.managed(caller, name).await?;
         let line = Line::audit(caller.owner(), &tenant.name, None, action, detail);
+        // The edit that this one has waited for may have barred the caller.
+        let edit = |kept: &mut Kept| caller.check().and_then(|()| edit(kept));
         self.sessions.tenants.edit(&tenant, &self.sessions.committer, line, edit).await
     }
 }

@@ -40,8 +40,6 @@ use crate::{Context, Reason, Result};
 
 pub const WORKSPACE: &str = "/workspace";
 pub const HOME: &str = "/home/agent";
-/// The port on a sandbox's loopback address that leads to the gateway.
-pub const EGRESS_PORT: u16 = wire::EGRESS_PORT;
 const SHIM_PATH: &str = "/.acpgate/shim";
 
 /// Heartbeats that a shim sends within one `heartbeat_timeout`.
@@ -231,6 +229,11 @@ impl Sandboxes {
         self.tasks.close();
         self.tasks.wait().await;
     }
+}
+
+/// The address, inside a sandbox, that leads to the gateway.
+pub fn egress_url(path: &str) -> String {
+    format!("http://127.0.0.1:{}{path}", wire::EGRESS_PORT)
 }
 
 fn timing(spec: &AgentSpec) -> Timing {

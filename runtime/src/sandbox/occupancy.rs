@@ -99,11 +99,14 @@ pub struct ModelCall {
 }
 
 impl ModelCall {
-    /// Says how the call went, and stores what it used. `failure` may be shown to the client.
-    pub async fn end(self, failure: Option<String>, tokens: Option<Tokens>) {
+    /// Says how the call went. `failure` may be shown to the client.
+    pub fn report(&self, failure: Option<String>) {
         self.occupancy.signal(Signal::ModelCall(failure));
-        if let (Ok(account), Some(tokens)) = (self.occupancy.account(), tokens) {
-            account.charge(&self.occupancy.agent, tokens).await;
+    }
+
+    pub fn charge(&self, tokens: Tokens) {
+        if let Ok(account) = self.occupancy.account() {
+            account.charge(&self.occupancy.agent, tokens);
         }
     }
 }

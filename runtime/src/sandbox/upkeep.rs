@@ -97,6 +97,7 @@ impl Sandboxes {
         match folder.size().await {
             Ok(size) if size / 2 > limit.as_u64() => Err(Reason::QuotaExceeded
                 .because(format!("the session's files passed twice the limit of {limit}"))),
+            Err(error) if error.kind() == io::ErrorKind::QuotaExceeded => Err(too_deep(&error)),
             _ => Ok(()),
         }
     }
@@ -125,7 +126,7 @@ impl Sandboxes {
                             .filter(|_| size > before.get(&occupancy.sandbox).copied().unwrap_or(0))
                     }
                     Err(error) if error.kind() == io::ErrorKind::QuotaExceeded => {
-                        Some(Reason::QuotaExceeded.because(format!("the session's {error}")))
+                        Some(too_deep(&error))
                     }
                     Err(_) => None,
                 };
@@ -135,6 +136,10 @@ impl Sandboxes {
             }
         }
     }
+}
+
+fn too_deep(error: &io::Error) -> Error {
+    Reason::QuotaExceeded.because(format!("the session's {error}"))
 }
 
 fn ids_in<Id: FromStr>(folder: &Path) -> Vec<Id> {

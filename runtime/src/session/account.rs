@@ -6,14 +6,18 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use serde::{Deserialize, Serialize};
+use tokio_util::task::TaskTracker;
 
+use super::Sessions;
+use super::mcp::McpServer;
+use super::memory::Memory;
 use crate::hosts::Hosts;
 use crate::journal::Committer;
 use crate::ledger::{self, Line, Tokens, Usage};
 use crate::settings::RouteSpec;
 use crate::store::Change;
-use crate::tenant::{Purpose, Tenant};
-use crate::{Budget, Owner, Reason, Result, SessionId};
+use crate::tenant::{Purpose, Revoked, Tenant};
+use crate::{Budget, Error, Owner, Reason, Result, SessionId};
 
 const MAX_SECRET: usize = 16 * 1024;
 pub(crate) const MAX_SECRETS: usize = 64;
@@ -24,37 +28,76 @@ pub struct Account {
     /// That of its tenant.
     pub budget: Budget,
     pub(crate) tenant: Arc<Tenant>,
-    pub(crate) credentials: ArcSwap<Credentials>,
-    pub(super) committer: Arc<Committer>,
+    /// As they are stored.
+    own: ArcSwap<(Credentials, Vec<McpServer>)>,
+    committer: Arc<Committer>,
+    /// A stop waits for these.
+    charges: TaskTracker,
 }
 
 impl Account {
+    pub(super) fn new(
+        all: &Sessions,
+        session: SessionId,
+        owner: Owner,
+        tenant: Arc<Tenant>,
+    ) -> Self {
+        let (committer, charges) = (all.committer.clone(), all.charges.clone());
+        Self {
+            session,
+            owner,
+            budget: all.budget.of(&tenant.name),
+            tenant,
+            own: ArcSwap::default(),
+            committer,
+            charges,
+        }
+    }
+
+    pub(super) fn follow(&self, memory: &Memory) {
+        self.own.store((memory.credentials.clone(), memory.setup.kept_servers()).into());
+    }
+
+    /// Nothing leaves the sandbox of a subject who is revoked, or of a tenant that is suspended.
+    pub fn check(&self) -> Result<()> {
+        let checked = self.tenant.check(&[Revoked::subject(&self.owner)], false);
+        checked.map_err(|_| Reason::Forbidden.because("this session's owner has been barred"))
+    }
+
+    /// Waits until [`Self::check`] fails.
+    pub async fn until_barred(&self) -> Error {
+        self.tenant.until_refused(|| self.check()).await
+    }
+
     /// The session's own secret of that name, or else the one that is stored for its tenant.
     pub fn secret(&self, purpose: Purpose, name: &str) -> Option<secrecy::SecretString> {
-        let (own, terms) = (self.credentials.load(), self.tenant.terms.load());
-        let own = own.0.get(name).filter(|_| purpose == Purpose::Credentials);
+        let (own, terms) = (self.own.load(), self.tenant.terms.load());
+        let own = own.0.0.get(name).filter(|_| purpose == Purpose::Credentials);
         own.or_else(|| terms.kept.secrets.get(&purpose)?.get(name))
             .map(|secret| secret.as_str().into())
     }
 
-    /// Those that its tenant may reach, beside the agent's.
-    pub fn hosts(&self) -> Result<Hosts> {
-        match &self.tenant.terms.load().settings {
-            settings if settings.suspended => {
-                Err(Reason::Forbidden.because("this tenant is suspended"))
-            }
-            settings => Ok(settings.allow_hosts.clone()),
-        }
+    pub fn mcp_server(&self, id: &str) -> Option<McpServer> {
+        self.own.load().1.iter().find(|server| server.id == id).cloned()
     }
 
-    pub(crate) async fn charge(&self, agent: &str, tokens: Tokens) {
+    /// Those that its tenant may reach, beside the agent's.
+    pub fn hosts(&self) -> Result<Hosts> {
+        self.check().map(|()| self.tenant.terms.load().settings.allow_hosts.clone())
+    }
+
+    pub(crate) fn charge(&self, agent: &str, tokens: Tokens) {
         let line =
             Line::usage(&self.owner, self.session, &Usage { agent, tokens, ..Usage::default() });
         self.tenant.spend(ledger::day_of(line.at), line.tokens);
-        let usage = line.body.clone();
-        if let Err(error) = self.committer.commit(Change::of_line(line), true).await {
-            tracing::error!(session = %self.session, tenant = &*self.owner.tenant, usage, %error, "usage could not be stored");
-        }
+        let (committer, session, tenant) =
+            (self.committer.clone(), self.session, self.tenant.name.clone());
+        self.charges.spawn(async move {
+            let usage = line.body.clone();
+            if let Err(error) = committer.commit(Change::of_line(line), true).await {
+                tracing::error!(%session, tenant = &*tenant, usage, %error, "usage could not be stored");
+            }
+        });
     }
 }
 

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::account::Credentials;
+use super::mcp::{self, McpServer};
 use super::settings::Settings;
 use crate::acp::schema::InitializeRequest;
 use crate::acp::{Frame, Update, capabilities, extension};
@@ -44,7 +45,7 @@ pub(crate) struct Setup {
     pub(crate) initialize: InitializeRequest,
     /// For `session/new`, and with a `sessionId` for `session/load`.
     pub(crate) params: Map<String, Value>,
-    /// The names of the client's stdio MCP servers.
+    /// The names of the client's MCP servers that a sandbox cannot use.
     pub(crate) dropped_servers: Vec<String>,
 }
 
@@ -80,9 +81,7 @@ impl Setup {
             None | Some(Value::Null) => Vec::new(),
             Some(_) => return Err(invalid("mcpServers must be a list")),
         };
-        let (remote, local): (Vec<_>, Vec<_>) = servers
-            .into_iter()
-            .partition(|server| matches!(server["type"].as_str(), Some("http" | "sse")));
+        let (remote, local): (Vec<_>, Vec<_>) = servers.into_iter().partition(mcp::is_usable);
         params.insert("mcpServers".into(), remote.into());
         let dropped_servers = local
             .iter()
@@ -100,18 +99,16 @@ impl Setup {
         Ok((Self { initialize: initialize.clone(), params, dropped_servers }, cwd))
     }
 
+    pub(super) fn kept_servers(&self) -> Vec<McpServer> {
+        let servers = self.params.get("mcpServers").and_then(Value::as_array);
+        servers.into_iter().flatten().filter_map(McpServer::read).collect()
+    }
+
     /// The parameters, with what keeps this agent asking, and its routes in place of their servers.
     pub(super) fn params_for(&self, spec: &AgentSpec) -> Map<String, Value> {
         let mut params = self.params.clone();
-        for server in
-            params.get_mut("mcpServers").and_then(Value::as_array_mut).into_iter().flatten()
-        {
-            if let Some(url) =
-                spec.routes.iter().find_map(|route| route.lead(server["url"].as_str()?))
-            {
-                server["url"] = url.into();
-            }
-        }
+        let servers = params.get_mut("mcpServers").and_then(Value::as_array_mut);
+        servers.into_iter().flatten().for_each(|server| mcp::redirect(server, &spec.routes));
         if spec.permissions.need_asking()
             && !spec.asking.meta.is_empty()
             && let Value::Object(meta) = params.entry("_meta").or_insert_with(|| Map::new().into())

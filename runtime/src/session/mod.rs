@@ -5,6 +5,7 @@ pub(crate) mod account;
 mod driver;
 mod handle;
 mod machine;
+pub(crate) mod mcp;
 mod memory;
 pub(crate) mod question_id;
 mod settings;
@@ -16,6 +17,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use dashmap::DashMap;
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -48,6 +50,8 @@ pub(crate) struct Sessions {
     pub(crate) committer: Arc<Committer>,
     pub(crate) sealer: Arc<Sealer>,
     pub(crate) agents: ArcSwap<BTreeMap<String, Arc<AgentSpec>>>,
+    /// For the sessions of agents that are no longer offered.
+    pub(crate) retention: Mutex<Option<Duration>>,
     pub(crate) tenants: Tenants,
     pub(crate) pool: Arc<Pool>,
     pub(crate) sandboxes: Arc<Sandboxes>,
@@ -55,6 +59,8 @@ pub(crate) struct Sessions {
     pub(crate) budget: Budget,
     pub(crate) live: DashMap<SessionId, Handle>,
     pub(crate) tasks: TaskTracker,
+    /// Those that store what model calls have used.
+    pub(crate) charges: TaskTracker,
     pub(crate) stop: CancellationToken,
     /// At the stop, agents are left running for the next gateway.
     pub(crate) hands_over: AtomicBool,

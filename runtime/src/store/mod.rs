@@ -192,6 +192,11 @@ pub(crate) enum Selection {
         agent: String,
         before: u64,
     },
+    /// The same, of all agents but these.
+    UnusedOfOthers {
+        agents: Vec<String>,
+        before: u64,
+    },
 }
 
 #[derive(Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Revoked, Tenant};
-use crate::{Owner, Reason, Result};
+use crate::{Error, Owner, Reason, Result};
 
 /// How long a caller who is past the request rate is left alone, so that refusing them stays cheap.
 const PENALTY: Duration = Duration::from_millis(50);
@@ -34,10 +34,7 @@ impl Caller {
         tenant: Arc<Tenant>,
         mut names: Vec<Revoked>,
     ) -> Result<Self> {
-        names.push(Revoked::Subject {
-            issuer: owner.issuer.clone(),
-            subject: owner.subject.clone(),
-        });
+        names.push(Revoked::subject(&owner));
         let caller = Self { owner, role, tenant, names: names.into() };
         caller.check().map(|()| caller)
     }
@@ -52,33 +49,17 @@ impl Caller {
     }
 
     pub fn check(&self) -> Result<()> {
-        let terms = self.tenant.terms.load();
-        let revocations = &terms.kept.revocations;
-        if !revocations.is_empty()
-            && self.names.iter().any(|name| revocations.contains_key(&name.id()))
-        {
-            Err(Reason::Unauthorized.because("the token has been revoked"))
-        } else if terms.settings.suspended && !self.role.is_operator {
-            Err(Reason::Forbidden.because("this tenant is suspended"))
-        } else {
-            Ok(())
-        }
+        self.tenant.check(&self.names, self.role.is_operator)
     }
 
     /// Waits until [`Self::check`] fails.
-    pub async fn until_barred(&self) {
-        loop {
-            let changed = self.tenant.changed.notified();
-            if self.check().is_err() {
-                return;
-            }
-            changed.await;
-        }
+    pub async fn until_barred(&self) -> Error {
+        self.tenant.until_refused(|| self.check()).await
     }
 
     /// Counts one request or message against the tenant's rate. Past that, it takes a moment.
     pub async fn pace(&self) -> Result<()> {
-        let admitted = self.tenant.admit_request();
+        let admitted = self.tenant.admit_request(self.role);
         if admitted.is_err() {
             Box::pin(tokio::time::sleep(PENALTY)).await;
         }

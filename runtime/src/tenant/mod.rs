@@ -19,16 +19,16 @@ use tokio::time::Instant;
 pub use caller::{Caller, Role};
 pub(crate) use quota::Place;
 use quota::{Gauge, Spending};
-pub(crate) use terms::{Kept, Terms};
-pub use terms::{Layer, Purpose, Revocation, Revoked, TenantSettings};
+pub(crate) use terms::{Kept, Revocation, Terms};
+pub use terms::{Layer, Purpose, Revoked, TenantSettings};
 
 use crate::journal::Committer;
 use crate::ledger::Line;
 use crate::store::{Change, Sealer, Store};
-use crate::{Context, Reason, Result};
+use crate::{Context, Error, Reason, Result};
 
 /// The layer that lies under every tenant's.
-const DEFAULT: &str = "default";
+pub(crate) const DEFAULT: &str = "default";
 /// A tenant that has been unused for this long is read from the store again.
 const FORGET_AFTER: Duration = Duration::from_secs(10 * 60);
 
@@ -45,6 +45,8 @@ pub(crate) struct Tenant {
     /// Tells that the terms have changed.
     changed: Notify,
     editing: tokio::sync::Mutex<()>,
+    /// Held while its ledger is read, so that others wait behind one such read at most.
+    pub(crate) reading: tokio::sync::Mutex<()>,
     last_used: Mutex<Instant>,
     connections: Arc<Gauge>,
     pub(crate) active: Arc<Gauge>,
@@ -88,6 +90,7 @@ impl Tenants {
                 terms: ArcSwap::from_pointee(terms),
                 changed: Notify::new(),
                 editing: Default::default(),
+                reading: Default::default(),
                 last_used: Instant::now().into(),
                 connections: Gauge::new(0),
                 active: Gauge::new(0),
@@ -170,6 +173,21 @@ impl Tenants {
 }
 
 impl Tenant {
+    pub(crate) fn check(&self, names: &[Revoked], is_operator: bool) -> Result<()> {
+        self.terms.load().check(names, is_operator)
+    }
+
+    /// Runs `check` now and at each change of the terms, until it fails.
+    pub(crate) async fn until_refused(&self, check: impl Fn() -> Result<()>) -> Error {
+        loop {
+            let changed = self.changed.notified();
+            if let Err(error) = check() {
+                return error;
+            }
+            changed.await;
+        }
+    }
+
     fn set_terms(&self, terms: Terms) {
         self.terms.store(terms.into());
         self.changed.notify_waiters();

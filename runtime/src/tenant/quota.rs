@@ -11,7 +11,7 @@ use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
-use super::Tenant;
+use super::{Role, Tenant};
 use crate::ledger;
 use crate::{Error, Reason, Result};
 
@@ -130,8 +130,10 @@ impl Spending {
 }
 
 impl Tenant {
-    pub(crate) fn admit_request(&self) -> Result<()> {
-        self.terms.load().requests.as_ref().map_or(Ok(()), |rate| rate.take("requests"))
+    pub(crate) fn admit_request(&self, role: Role) -> Result<()> {
+        let terms = self.terms.load();
+        let rate = if role == Role::default() { &terms.requests } else { &terms.admin_requests };
+        rate.as_ref().map_or(Ok(()), |rate| rate.take("requests"))
     }
 
     pub(crate) fn admit_prompt(&self, agent: &str) -> Result<()> {

@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use super::quota::{Period, Rate};
 use crate::hosts::Hosts;
 use crate::settings::{AgentSpec, Policy, Rule};
-use crate::{Reason, Result};
+use crate::{Owner, Reason, Result};
 
 /// Some keys of [`TenantSettings`], as they were written.
 pub type Layer = Map<String, Value>;
@@ -74,12 +74,14 @@ pub(crate) struct Kept {
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Revocation {
+pub(crate) struct Revocation {
     #[serde(flatten)]
-    pub revoked: Revoked,
+    pub(crate) revoked: Revoked,
     /// When the token ends by itself, in seconds since 1970.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub expires_at: Option<u64>,
+    pub(crate) expires_at: Option<u64>,
+    /// Only such a one binds an operator, and only an operator can lift it.
+    pub(crate) by_operator: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -94,6 +96,10 @@ impl Revoked {
     /// A signature can be rewritten and stay valid, so a token is known by what was signed.
     pub fn token(jwt: &str) -> Self {
         Self::Token { token_hash: hash(jwt.rsplit_once('.').map_or(jwt, |(signed, _)| signed)) }
+    }
+
+    pub(crate) fn subject(owner: &Owner) -> Self {
+        Self::Subject { issuer: owner.issuer.clone(), subject: owner.subject.clone() }
     }
 
     pub fn id(&self) -> String {
@@ -111,6 +117,8 @@ pub(crate) struct Terms {
     pub(crate) merged: Layer,
     pub(crate) kept: Kept,
     pub(super) requests: Option<Arc<Rate>>,
+    /// Admins have a rate of their own, so that nobody's flood keeps them from ending it.
+    pub(super) admin_requests: Option<Arc<Rate>>,
     pub(super) prompts: Option<Arc<Rate>>,
 }
 
@@ -121,26 +129,43 @@ impl Terms {
         kept: Kept,
         before: Option<&Self>,
     ) -> Result<Self> {
-        let mut merged: Layer = configured.flat_map(Layer::clone).collect();
-        merged.extend(kept.overrides.clone());
+        let mut merged = Layer::new();
+        for (key, value) in configured.flat_map(Layer::clone).chain(kept.overrides.clone()) {
+            match (merged.get_mut("rules").filter(|_| key == "rules"), value) {
+                // A rule of one tenant's must not drop what is denied to all.
+                (Some(Value::Array(below)), Value::Array(rules)) => below.extend(rules),
+                (_, value) => drop(merged.insert(key, value)),
+            }
+        }
         let settings = TenantSettings::read(&merged)?;
-        let rate = |per_minute: Option<NonZeroU32>, old: Option<&Arc<Rate>>| {
-            let same = old.filter(|old| Some(old.per_minute) == per_minute).cloned();
-            same.or_else(|| Some(Rate::new(per_minute?).into()))
+        let rate = |per_minute: Option<NonZeroU32>, old: fn(&Self) -> &Option<Arc<Rate>>| {
+            let old = before.and_then(|terms| old(terms).clone());
+            old.filter(|old| Some(old.per_minute) == per_minute)
+                .or_else(|| Some(Rate::new(per_minute?).into()))
         };
         Ok(Self {
-            requests: rate(
-                settings.requests_per_minute,
-                before.and_then(|terms| terms.requests.as_ref()),
-            ),
-            prompts: rate(
-                settings.prompts_per_minute,
-                before.and_then(|terms| terms.prompts.as_ref()),
-            ),
+            requests: rate(settings.requests_per_minute, |old| &old.requests),
+            admin_requests: rate(settings.requests_per_minute, |old| &old.admin_requests),
+            prompts: rate(settings.prompts_per_minute, |old| &old.prompts),
             settings,
             merged,
             kept,
         })
+    }
+
+    /// Refuses the bearer of these `names`, if one is revoked or the tenant is suspended.
+    pub(super) fn check(&self, names: &[Revoked], is_operator: bool) -> Result<()> {
+        let revocations = &self.kept.revocations;
+        let binds = |name: &Revoked| {
+            revocations.get(&name.id()).is_some_and(|found| found.by_operator || !is_operator)
+        };
+        if !revocations.is_empty() && names.iter().any(binds) {
+            Err(Reason::Unauthorized.because("the token has been revoked"))
+        } else if self.settings.suspended && !is_operator {
+            Err(Reason::Forbidden.because("this tenant is suspended"))
+        } else {
+            Ok(())
+        }
     }
 
     pub(crate) fn allows(&self, agent: &str) -> bool {

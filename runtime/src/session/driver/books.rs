@@ -1,5 +1,6 @@
 //! What a session owes the ledger and its tenant's quotas.
 
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use serde_json::Value;
@@ -78,9 +79,15 @@ impl Driver {
         if let Some((handle, folder)) =
             handle.zip(self.folder.clone()).filter(|_| self.machine.exists())
         {
+            let limit = self.all.limits.disk.as_u64();
             tokio::spawn(async move {
-                if let Ok(size) = folder.size().await {
-                    handle.send(Command::Measured(size)).await;
+                match folder.size().await {
+                    Ok(size) => handle.send(Command::Measured(size)).await,
+                    // What hides from the measure counts as much as a session may have.
+                    Err(error) if error.kind() == ErrorKind::QuotaExceeded => {
+                        handle.send(Command::Measured(limit)).await
+                    }
+                    Err(_) => {}
                 }
             });
         }

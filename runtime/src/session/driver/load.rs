@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arc_swap::ArcSwap;
 use serde_json::json;
 use tokio::time::Instant;
 
@@ -49,14 +48,8 @@ impl Driver {
             }
             Beginning::Stored(orphan) => (String::new(), None, orphan),
         };
-        let account = Account {
-            session: id,
-            owner: acl.owner.clone(),
-            budget: all.budget.of(&tenant.name),
-            tenant,
-            credentials: ArcSwap::from_pointee(memory.credentials.clone()),
-            committer: all.committer.clone(),
-        };
+        let account = Account::new(&all, id, acl.owner.clone(), tenant);
+        account.follow(&memory);
         let mut driver = Box::new(Self {
             machine: Machine::new(
                 id,
@@ -99,7 +92,7 @@ impl Driver {
         let (all, id) = (self.all.clone(), self.summary.id);
         let (record, head) = all.store.session(id).await?.ok_or_else(Error::session_not_found)?;
         let memory: Memory = all.sealer.open_json(&id.0, record.sealed)?;
-        self.account.credentials.store(memory.credentials.clone().into());
+        self.account.follow(&memory);
         self.machine = Machine::new(
             id,
             self.terms.apply_to(self.spec.clone()),

@@ -33,7 +33,7 @@ impl Driver {
             self.account.tenant.note_disk(self.books.stored_size, self.books.size);
             self.books.stored_size = self.books.size;
             if step.save {
-                self.account.credentials.store(self.machine.memory().credentials.clone().into());
+                self.account.follow(self.machine.memory());
             }
         }
         self.with_agent(|_, agent| agent.link.acknowledge());

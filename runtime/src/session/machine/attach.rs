@@ -62,7 +62,7 @@ impl Machine {
     pub(super) fn report_dropped_servers(&mut self) {
         if let dropped @ [_, ..] = &self.memory.setup.dropped_servers[..] {
             let names = dropped.join(", ");
-            self.notice(format!("These MCP servers run on your machine, so the remote agent cannot use them: {names}."));
+            self.notice(format!("The remote agent cannot use MCP servers that run on your machine, or SSE ones with headers: {names}."));
         }
     }
 

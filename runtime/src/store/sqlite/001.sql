@@ -88,6 +88,7 @@ CREATE TABLE ledger (
     body    TEXT NOT NULL
 ) STRICT;
 CREATE INDEX ledger_by_tenant ON ledger (tenant, book);
+CREATE INDEX ledger_by_session ON ledger (session, book);
 
 -- The sums of the ledger's tokens, by days since 1970.
 CREATE TABLE spending (

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use parking_lot::Mutex;
 use rusqlite::Connection;
+use tokio::sync::Mutex;
 
 use super::{
     Change, LineQuery, Query, Record, Recovery, Row, Selection, Store, StoredTenant, Summary,
@@ -95,8 +95,9 @@ async fn on_thread<T: Send + 'static>(
     connection: &Shared,
     work: impl FnOnce(&mut Connection) -> rusqlite::Result<T> + Send + 'static,
 ) -> Result<T> {
-    let connection = connection.clone();
-    let done = tokio::task::spawn_blocking(move || work(&mut connection.lock())).await;
+    // Those who wait must not hold a thread each.
+    let mut connection = connection.clone().lock_owned().await;
+    let done = tokio::task::spawn_blocking(move || work(&mut connection)).await;
     done.or_fail(Reason::Internal, "the gateway's store failed")?.map_err(failure)
 }
 
@@ -105,7 +106,7 @@ impl Store for Sqlite {
     async fn commit(&self, changes: Vec<Change>) -> Result<()> {
         let max_log = self.max_log;
         if changes.iter().map(Change::size).sum::<usize>() <= INLINE
-            && let Some(mut writer) = self.writer.try_lock()
+            && let Ok(mut writer) = self.writer.try_lock()
         {
             return queries::commit(&mut writer, &changes, max_log).map_err(failure);
         }

@@ -199,6 +199,10 @@ pub(super) fn select(db: &Connection, selection: &Selection) -> Result<Vec<Sessi
              WHERE agent = ? AND updated_at < ? AND id NOT IN (SELECT session FROM checkpoints) LIMIT 256",
             params![*agent, *before],
         ),
+        Selection::UnusedOfOthers { agents, before } => (
+            "SELECT id FROM sessions WHERE agent NOT IN (SELECT value FROM json_each(?)) AND updated_at < ? LIMIT 256",
+            params![serde_json::json!(agents).to_string(), *before],
+        ),
     };
     db.prepare_cached(sql)?.query_map(values, |row| row.get(0).map(SessionId))?.collect()
 }

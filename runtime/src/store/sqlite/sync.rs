@@ -88,7 +88,7 @@ fn sync(
         // Two passes move nearly all of it while commits go on. They wait only for the rest.
         checkpoint("PASSIVE")?;
         checkpoint("PASSIVE")?;
-        let _paused = writer.lock();
+        let _paused = writer.blocking_lock();
         checkpoint(if scrub { "TRUNCATE" } else { "RESTART" })?;
         // The first write to a restarted log syncs its header. Let that be this one.
         let version: u32 = own.pragma_query_value(None, "user_version", |row| row.get(0))?;

@@ -48,11 +48,14 @@ pub(super) fn names(db: &Connection, after: &str, limit: usize) -> Result<Vec<St
 pub(super) fn lines(db: &Connection, query: &LineQuery) -> Result<Vec<(u64, Line)>> {
     let LineQuery { book, tenant, issuer, subject, session, after, limit } = query;
     // Only a plain comparison lets SQLite use the index.
-    let of_tenant = if tenant.is_some() { "tenant = ?2" } else { "?2 IS NULL" };
+    let chosen = match (session, tenant) {
+        (Some(_), _) => "session = ?5 AND (?2 IS NULL OR tenant = ?2)",
+        (None, Some(_)) => "tenant = ?2",
+        (None, None) => "TRUE",
+    };
     db.prepare_cached(&format!(
         "SELECT * FROM ledger
-         WHERE book = ?1 AND {of_tenant} AND (?3 IS NULL OR issuer = ?3) AND (?4 IS NULL OR subject = ?4)
-           AND (?5 IS NULL OR session = ?5) AND id > ?6
+         WHERE book = ?1 AND {chosen} AND (?3 IS NULL OR issuer = ?3) AND (?4 IS NULL OR subject = ?4) AND id > ?6
          ORDER BY id LIMIT ?7"
     ))?
     .query_map(params![*book as u8, tenant, issuer, subject, session.map(|id| id.0), after, limit], |row| {
