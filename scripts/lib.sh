@@ -107,3 +107,36 @@ use_docker() {
         sleep 0.2
     done
 }
+
+# The image for agents from npm, which has no Node. It is the presets' own, except for a private
+# daemon, whose machine may have no registry to pull from.
+build_test_image() {
+    local image=localhost/acpgate-test:1 usual suite mirror
+    docker image inspect "$image" >/dev/null 2>&1 && return
+    if [[ ${DOCKER_HOST-} != *$DOCKER_DIR* ]]; then
+        usual=$(sed -n 's/^const USUAL_IMAGE.*"\(.*\)";/\1/p' "$ROOT/gateway/src/config/agent.rs")
+        docker pull --quiet "$usual" >&2 && docker tag "$usual" "$image"
+        return
+    fi
+    install_for mmdebstrap:mmdebstrap || return
+    say "Building $image from Debian's packages"
+    suite=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
+    # shellcheck disable=SC2016 # apt fills this in
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' "Codename: $suite" | sed -n 1p)
+    mmdebstrap --quiet --variant=essential --include=git,procps,python3-pip,ca-certificates "$suite" - ${mirror:+"$mirror"} |
+        docker import - "$image" >/dev/null
+}
+
+# Packs conda-forge's Node as nodejs.org lays out its own, for the tests to serve.
+build_node_mirror() {
+    [[ -d $CACHE/node-mirror ]] && return
+    install_own_node || return
+    local version build folder
+    version=$("$CACHE/node/bin/node" --version)
+    build=node-$version-linux-$("$CACHE/node/bin/node" -p process.arch)
+    folder=$CACHE/node-mirror.new/$version
+    mkdir -p "$folder"
+    tar -C "$CACHE" --transform "s,^node,$build,S" -c node/bin node/lib | gzip -1 >"$folder/$build.tar.gz" &&
+        (cd "$folder" && sha256sum "$build.tar.gz" >SHASUMS256.txt) &&
+        mv "$CACHE/node-mirror"{.new,}
+}

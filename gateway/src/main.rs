@@ -8,8 +8,11 @@ mod demo;
 mod directory;
 mod edge;
 mod egress;
+mod logging;
+mod relay;
 mod serve;
 mod terminal;
+mod tools;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -43,6 +46,15 @@ enum Command {
     Run(client::run::Arguments),
     /// Be a stdio ACP agent for an editor, bridged to a gateway
     Connect(client::connect::Arguments),
+    /// List, install, update and remove agents
+    Agents {
+        #[command(flatten)]
+        common: tools::Common,
+        #[command(subcommand)]
+        action: tools::Action,
+    },
+    /// Try the backend and each agent, and say what to do about what is wrong
+    Doctor(tools::Common),
     /// Print a token, signed with this installation's key
     Token {
         /// The organisation that the token speaks for
@@ -72,6 +84,9 @@ enum Command {
     /// The built-in agent, which the gateway runs in a sandbox
     #[command(hide = true)]
     DemoAgent,
+    /// Stands before an agent that speaks WebSocket, in its sandbox
+    #[command(hide = true)]
+    RelayAgent(relay::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -103,6 +118,9 @@ fn run(command: Command) -> Result<ExitCode> {
             edge::ROUTES.iter().for_each(|(method, path, _)| println!("{method} {path}"))
         }
         Command::DemoAgent => demo::run()?,
+        Command::RelayAgent(arguments) => return relay::run(arguments),
+        Command::Agents { common, action } => return tools::run(common, Some(action)),
+        Command::Doctor(common) => return tools::run(common, None),
     }
     Ok(ExitCode::SUCCESS)
 }

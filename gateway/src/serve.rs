@@ -1,7 +1,6 @@
 //! `acpgate serve`: starting the parts in order, and stopping them on a signal.
 
 use std::fmt::Write;
-use std::io::IsTerminal;
 use std::net::TcpListener;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -15,24 +14,20 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use crate::auth::{Issuer, Tokens};
 use crate::config::{Config, Live};
 use crate::data_dir::DataDir;
 use crate::directory::Listing;
 use crate::edge::Edge;
-use crate::egress;
+use crate::{egress, logging};
 
 /// How long each stage of a shutdown may take. What is left is cleared away by the next start.
 const STOP_STAGE: Duration = Duration::from_secs(5);
-const EGRESS_BACKLOG: usize = 64;
 
 pub(crate) fn run(path: Option<PathBuf>) -> Result<()> {
     let config = Config::load(path.as_deref())?;
-    start_logging()?;
+    logging::start()?;
     // Every sandbox and every client takes descriptors.
     let mut files = getrlimit(Resource::Nofile);
     files.current = files.maximum;
@@ -63,7 +58,7 @@ async fn serve(config: Config, path: Option<PathBuf>) -> Result<()> {
     let data_dir = DataDir::open(config.data_dir.clone())?;
     let tokens = Tokens::new(&data_dir.token_key()?)?;
 
-    let (egress, streams) = mpsc::channel(EGRESS_BACKLOG);
+    let (egress, streams) = mpsc::channel(egress::BACKLOG);
     let starting = Runtime::start(Options {
         data_dir: data_dir.path().into(),
         store_key: data_dir.store_key()?,
@@ -83,7 +78,7 @@ async fn serve(config: Config, path: Option<PathBuf>) -> Result<()> {
     Issuer::replace(&[], &config.issuers);
     let live = Live::new(ArcSwap::from_pointee(config));
     let cut = CancellationToken::new();
-    let egress = tokio::spawn(egress::serve(streams, live.clone(), runtime.clone(), cut.clone()));
+    let egress = tokio::spawn(egress::serve(streams, live.clone(), cut.clone()));
     tokio::spawn(reload_forever(hangup, path, live.clone(), runtime.clone()));
     let edge = Edge::start(listener, live, tokens, runtime.clone())?;
     tracing::info!(url, backend = %runtime.backend(), "listening");
@@ -131,24 +126,6 @@ async fn reload_forever(
             }
         }
     }
-}
-
-/// JSON lines on stderr, or plain ones for a terminal. `ACPGATE_LOG` sets the level.
-fn start_logging() -> Result<()> {
-    let level = std::env::var("ACPGATE_LOG")
-        .map_or(Ok(LevelFilter::INFO), |level| level.parse())
-        .context("ACPGATE_LOG")?;
-    // No level opens the libraries' own logs, which quote headers and messages.
-    let targets = Targets::new()
-        .with_target("acpgate", level)
-        .with_target("pingora_core::services", level.min(LevelFilter::WARN));
-    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
-    let lines = if std::io::stderr().is_terminal() {
-        lines.with_target(false).boxed()
-    } else {
-        lines.json().flatten_event(true).boxed()
-    };
-    Ok(tracing_subscriber::registry().with(targets).with(lines).try_init()?)
 }
 
 fn greeting(config: &Config, url: &str, runtime: &Runtime) -> Result<String> {

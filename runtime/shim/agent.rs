@@ -1,7 +1,8 @@
 //! The agent's process and its three pipes.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{ChildStderr, ChildStdin, ChildStdout, Command, Stdio};
@@ -25,12 +26,31 @@ pub(crate) struct Agent {
 impl Agent {
     pub(crate) fn start(start: &Start) -> Result<Self, String> {
         for (path, text) in &start.files {
-            write_file(path.as_ref(), text).map_err(|e| format!("cannot write {path}: {e}"))?;
+            let mode = if text.starts_with("#!") { 0o755 } else { 0o644 };
+            let write = || {
+                File::options()
+                    .write(true)
+                    .create_new(true)
+                    .mode(mode)
+                    .open(path)?
+                    .write_all(text.as_bytes())
+            };
+            replace(path, write)?;
         }
+        for (path, target) in &start.links {
+            replace(path, || symlink(target, path))?;
+        }
+        let inherited = std::env::var("PATH").unwrap_or_default();
+        let expand = |&(name, value): &(&str, &str)| {
+            (
+                name.to_owned(),
+                if name == "PATH" { value.replace("$PATH", &inherited) } else { value.into() },
+            )
+        };
         let (program, arguments) = start.command.split_first().ok_or("the command is empty")?;
         let mut child = Command::new(program)
             .args(arguments)
-            .envs(start.env.iter().copied())
+            .envs(start.env.iter().map(expand))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
@@ -111,10 +131,8 @@ pub(crate) fn is_transient(error: &io::Error) -> bool {
 }
 
 /// Replaces whatever an earlier agent left at `path`.
-fn write_file(path: &Path, text: &str) -> io::Result<()> {
-    if let Some(folder) = path.parent() {
-        fs::create_dir_all(folder)?;
-    }
+fn replace(path: &str, make: impl FnOnce() -> io::Result<()>) -> Result<(), String> {
     fs::remove_file(path).ok();
-    fs::write(path, text)
+    let made = Path::new(path).parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| make());
+    made.map_err(|e| format!("cannot write {path}: {e}"))
 }

@@ -9,6 +9,8 @@ use std::time::Duration;
 use crate::acp::schema::ErrorCode;
 use agent_client_protocol::schema::ProtocolVersion;
 use futures_util::FutureExt;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
 
 use crate::acp::schema::InitializeResponse;
@@ -32,7 +34,7 @@ pub(crate) struct Agent {
     pub(crate) sandbox: Arc<Sandbox>,
     pub(crate) answer: Arc<InitializeResponse>,
     pub(crate) born: Instant,
-    spec: Arc<AgentSpec>,
+    pub(crate) spec: Arc<AgentSpec>,
     /// Its stderr and its noise, while it has no session.
     pub(crate) prelude: Tail<PRELUDE>,
     ran_out_of_memory: Option<Instant>,
@@ -93,20 +95,24 @@ impl Agent {
         }
     }
 
-    async fn initialize(&mut self) -> Result<InitializeResponse> {
-        self.link.send_input(&write::request(
-            0,
-            Method::Initialize,
-            &capabilities::before_any_client(),
-        ));
-        let response = loop {
+    /// Sends a request to an agent that serves no session, and waits for the result.
+    pub(crate) async fn call<T: DeserializeOwned>(
+        &mut self,
+        method: Method,
+        params: &impl Serialize,
+    ) -> Result<T> {
+        self.link.send_input(&write::request(0, method, params));
+        loop {
             self.receive().await?;
             if let Some(response) = self.read_alone()? {
-                break response;
+                return response.result().map_err(|error| refusal(&self.spec, &error));
             }
-        };
+        }
+    }
+
+    async fn initialize(&mut self) -> Result<InitializeResponse> {
         let answer: InitializeResponse =
-            response.result().map_err(|error| refusal(&self.spec, &error))?;
+            self.call(Method::Initialize, &capabilities::before_any_client()).await?;
         match answer.protocol_version {
             ProtocolVersion::V1 => Ok(answer),
             other => {
@@ -116,10 +122,11 @@ impl Agent {
         }
     }
 
-    /// Reads what has come from an agent that has no session. Returns its response, if any.
+    /// Reads what has come from an agent that has no session, and refuses whatever it asks. Returns
+    /// its response, if any.
     fn read_alone(&mut self) -> Result<Option<Frame>> {
         let (mut prelude, mut response) = (std::mem::take(&mut self.prelude), None);
-        let mut outcome = Ok(());
+        let (mut outcome, mut refusals) = (Ok(()), Vec::new());
         while outcome.is_ok()
             && let Some(report) = self.next_report()
         {
@@ -129,6 +136,10 @@ impl Agent {
                         match Frame::parse(line) {
                             Ok(frame) if frame.kind() == Kind::Response && frame.id() == "0" => {
                                 response = Some(frame.into_owned());
+                            }
+                            Ok(frame) if matches!(frame.kind(), Kind::Request(_)) => {
+                                let refusal = Reason::Forbidden.because("nobody is there to ask");
+                                refusals.push(write::error_response(frame.id(), &refusal));
                             }
                             Ok(_) => {}
                             Err(_) => prelude.push(line),
@@ -141,6 +152,7 @@ impl Agent {
             }
         }
         self.prelude = prelude;
+        refusals.iter().for_each(|line| self.link.send_input(line));
         self.link.acknowledge();
         outcome.map(|()| response)
     }

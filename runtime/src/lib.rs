@@ -13,6 +13,7 @@ mod error;
 pub mod fuzz;
 mod hosts;
 mod id;
+pub mod install;
 mod journal;
 mod ledger;
 mod link;

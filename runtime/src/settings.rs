@@ -8,6 +8,7 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
 pub use crate::hosts::Hosts;
+pub use crate::install::{Outside, Package, Sources};
 pub use crate::permission::{Asking, Permissions, Policy, Rule};
 pub use crate::tenant::{Layer, TenantSettings};
 use crate::{Error, Reason};
@@ -148,7 +149,13 @@ pub struct AgentSpec {
     pub env: BTreeMap<String, String>,
     /// Files to write at each start, by their path in the sandbox.
     pub files: BTreeMap<String, String>,
+    /// The same for symbolic links, with their targets.
+    pub links: BTreeMap<String, String>,
     pub mounts: Vec<Mount>,
+    /// What the installer provides for it.
+    pub npm: Option<Package>,
+    /// The installed folders among `mounts`. The installer sets it for each start.
+    pub edition: Vec<String>,
     pub resources: Resources,
     /// How many to keep started.
     pub warm: usize,
@@ -173,7 +180,9 @@ impl AgentSpec {
                 &self.command,
                 &self.env,
                 &self.files,
+                &self.links,
                 &self.mounts,
+                &self.npm,
                 self.resources,
                 heartbeat_timeout,
                 orphan_timeout
@@ -189,7 +198,10 @@ impl AgentSpec {
             command: command.into_iter().map(Into::into).collect(),
             env: BTreeMap::new(),
             files: BTreeMap::new(),
+            links: BTreeMap::new(),
             mounts: Vec::new(),
+            npm: None,
+            edition: Vec::new(),
             resources: Resources::default(),
             warm: 0,
             pass_meta: Vec::new(),
@@ -226,6 +238,7 @@ impl RouteSpec {
 pub struct Offering {
     pub agents: Vec<AgentSpec>,
     pub max_agents: usize,
+    pub sources: Sources,
     /// For the sessions of agents that are not among them.
     pub retention: Option<Duration>,
     /// By their names. The layer `default` lies under all others.

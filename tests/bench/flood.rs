@@ -115,18 +115,21 @@ async fn press(wire: &mut Wire, session: &Value) -> Result<()> {
     }
 }
 
-/// Plain requests, or ones with a large body, which the gateway must refuse.
+/// Requests for usage, empty ones, and ones with a large body.
 async fn knock(endpoint: &Endpoint, kind: usize) -> Result<()> {
     let (http, body) =
         (endpoint.http(Transport::Http1), bytes::Bytes::from(vec![b'['; (kind % 2) << 20]));
     loop {
-        let request = http
-            .post(&endpoint.url)
-            .bearer_auth(&endpoint.token)
-            .header("content-type", "application/json");
+        let request = match kind % 4 {
+            0 => http.get(endpoint.url.replace("/agents/scripted/acp", "/v1/usage")),
+            _ => http
+                .post(&endpoint.url)
+                .header("content-type", "application/json")
+                .body(body.clone()),
+        };
         // A refusal can close the connection before all of the body has gone.
-        if let Ok(response) = request.body(body.clone()).send().await {
-            ensure!(response.status().is_client_error(), "it answered {}", response.status());
+        if let Ok(response) = request.bearer_auth(&endpoint.token).send().await {
+            ensure!(!response.status().is_server_error(), "it answered {}", response.status());
         }
     }
 }

@@ -3,6 +3,7 @@
 
 mod client;
 mod flood;
+mod real;
 mod rows;
 mod server;
 mod usage;
@@ -77,6 +78,9 @@ async fn run(options: Options) -> Result<()> {
             None => " |".into(),
         };
         println!("| {row} |{}", contenders.iter().map(cell).collect::<String>());
+    }
+    if trials.contains(&Trial::Real) {
+        real::print_table(options.rounds).await?;
     }
     Ok(())
 }

@@ -16,7 +16,7 @@ use crate::{flood, usage};
 /// A chunk on the wire, with its envelope, is about this many bytes.
 const CHUNK_BYTES: usize = 380;
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(crate) enum Trial {
     FirstChunk,
     OneSession,
@@ -27,6 +27,8 @@ pub(crate) enum Trial {
     Model,
     Cold,
     Flood,
+    /// The four real agents, in a table of their own
+    Real,
 }
 
 pub(crate) type Figures = Vec<(&'static str, f64)>;
@@ -59,7 +61,7 @@ impl Trial {
                 )])
             }
             (Self::Flood, AcpgateWs) => flood::run(&start(Setup::default()).await?).await,
-            (Self::Model | Self::Cold | Self::Flood, _) => Ok(Vec::new()),
+            (Self::Model | Self::Cold | Self::Flood | Self::Real, _) => Ok(Vec::new()),
         }
     }
 }

@@ -27,22 +27,36 @@ pub struct Installation {
 impl Installation {
     /// Offers the scripted agent with none kept warm, unless `settings` say otherwise.
     pub fn new(settings: &str) -> Self {
+        Self::layered(&[settings])
+    }
+
+    /// The same, with each of the settings laid over those before.
+    pub fn layered(settings: &[&str]) -> Self {
         let folder =
             Arc::new(TempDir::with_prefix("acpgate-test-").expect("there is a temporary folder"));
         let this = Self { folder, program: crate::acpgate(), env: Vec::new(), user: None };
-        this.configure(settings);
+        this.configure_layered(settings);
         this
     }
 
+    pub fn backend() -> String {
+        std::env::var("ACPGATE_TEST_BACKEND").unwrap_or("docker".into())
+    }
+
     pub fn configure(&self, settings: &str) {
-        let backend = std::env::var("ACPGATE_TEST_BACKEND").unwrap_or("docker".into());
+        self.configure_layered(&[settings]);
+    }
+
+    pub fn configure_layered(&self, settings: &[&str]) {
         let base = format!(
-            "listen = '127.0.0.1:0'\ndata_dir = 'data'\ndefault_agent = 'scripted'\nsandbox.backend = '{backend}'\n{}",
+            "listen = '127.0.0.1:0'\ndata_dir = 'data'\ndefault_agent = 'scripted'\nsandbox.backend = '{}'\n{}",
+            Self::backend(),
             Self::scripted("scripted"),
         );
-        let [mut table, top] =
-            [&base, settings].map(|text| text.parse::<Table>().expect("the settings are TOML"));
-        lay_over(&mut table, top);
+        let mut table = Table::new();
+        for text in [&*base].iter().chain(settings) {
+            lay_over(&mut table, text.parse().expect("the settings are TOML"));
+        }
         fs::write(self.path("acpgate.toml"), table.to_string()).expect("the folder is writable");
     }
 

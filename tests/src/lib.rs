@@ -1,6 +1,7 @@
 //! What the tests and the benchmark share: a gateway process, and a client's two transports.
 
 mod gateway;
+pub mod real;
 mod wire;
 
 use std::path::{Path, PathBuf};

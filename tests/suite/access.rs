@@ -62,6 +62,8 @@ async fn every_route_admits_only_whom_it_should() {
         ("POST /agents/{agent}/acp", &list, its_opener(202)),
         ("GET /agents/{agent}/acp", &none, its_opener(200)),
         ("DELETE /agents/{agent}/acp", &none, its_opener(202)),
+        ("GET /v1/agents", &none, anyone(200)),
+        ("GET /v1/agents/{agent}/options", &none, anyone(200)),
         ("POST /v1/tickets", &none, anyone(201)),
         ("GET /v1/sessions/{session}/logs", &none, viewers(200)),
         ("PUT /v1/sessions/{session}/credentials", &json!({ "git": "s" }), owners(204)),

@@ -47,7 +47,7 @@ async fn with_no_agents_configured_it_offers_the_demo_and_prints_a_command_that_
     config.retain(|key, _| !key.contains("agent"));
     std::fs::write(installation.path("acpgate.toml"), config.to_string()).unwrap();
     let mut serve = installation.command("serve");
-    serve.env_remove("ANTHROPIC_API_KEY");
+    serve.env_remove("ANTHROPIC_API_KEY").env_remove("OPENAI_API_KEY").env_remove("GEMINI_API_KEY");
 
     let gateway = installation.try_start(serve).await.unwrap();
     assert_has(&gateway.greeting, "claude: skipped, because ANTHROPIC_API_KEY is not set");
@@ -131,7 +131,10 @@ fn check_names_the_file_the_line_and_the_key() {
         (format!("{agent}routes = ['x']"), "4: agents.a.routes: there is no [routes.x]"),
         ("default_agent = 'b'".into(), "1: default_agent: no agent"),
         ("[tls]\ncert = 'none.pem'\nkey = 'k'".into(), "2: tls.cert: cannot read"),
-        ("[agents.a]\npreset = 'nope'".into(), "2: agents.a.preset: choose one of claude, demo"),
+        (
+            "[agents.a]\npreset = 'nope'".into(),
+            "2: agents.a.preset: choose one of claude, codex, demo",
+        ),
         ("\n[agents.a]\nimage = 'i'".into(), "2: agents.a.command: give a command"),
         (
             "[agents.a]\npreset = 'claude'\napi_key = { env = 'NOT_SET' }".into(),

@@ -5,20 +5,12 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 
 use axum::extract::Request;
-use axum::http::{HeaderMap, Response, StatusCode};
-use axum::routing::get;
+use axum::http::{Response, StatusCode};
 
 use crate::support::*;
 
-/// The scripted agent, in the image of the `claude` preset, which has both.
 fn installation(settings: &str) -> Installation {
-    let preset =
-        std::fs::read_to_string(acpgate_tests::repository().join("conf/presets/claude.toml"))
-            .unwrap();
-    Installation::new(&format!(
-        "agents.scripted.image = {}\n{settings}",
-        preset.parse::<toml::Table>().unwrap()["image"]
-    ))
+    Installation::layered(&[&with_tools(), settings])
 }
 
 fn sh(folder: &tempfile::TempDir, script: &str) -> String {
@@ -27,24 +19,10 @@ fn sh(folder: &tempfile::TempDir, script: &str) -> String {
 
 #[tokio::test]
 async fn npm_installs_from_an_allowed_host_and_is_refused_another() {
-    let folder = tempfile::tempdir().unwrap();
-    sh(
-        &folder,
-        r#"mkdir package; echo '{"name":"hi","version":"1.0.0"}' >package/package.json; echo 'console.log("hi from npm")' >package/index.js; tar czf hi.tgz package"#,
-    );
-    let tarball = std::fs::read(folder.path().join("hi.tgz")).unwrap();
-    let describe = async |headers: HeaderMap| {
-        let tarball = format!("https://{}/hi.tgz", headers["host"].to_str().unwrap());
-        axum::Json(
-            json!({ "name": "hi", "dist-tags": { "latest": "1.0.0" }, "versions": { "1.0.0": { "name": "hi", "version": "1.0.0", "dist": { "tarball": tarball } } } }),
-        )
-    };
+    let registry = Registry::default();
+    registry.publish("1.0.0");
     // A sandbox takes 127.0.0.1 for itself.
-    let plain = serve_at(
-        "127.0.0.2",
-        axum::Router::new().route("/hi", get(describe)).route("/hi.tgz", get(async || tarball)),
-    )
-    .await;
+    let plain = serve_at("127.0.0.2", registry.routes("https")).await;
     let ca = PrivateCa::new();
     let (allowed, other) =
         (ca.secure("127.0.0.2", &plain).await, ca.secure("127.0.0.2", &plain).await);
@@ -59,13 +37,13 @@ async fn npm_installs_from_an_allowed_host_and_is_refused_another() {
 
     let install = |registry| {
         format!(
-            "sh npm install hi --registry {registry} --no-audit --no-update-notifier --fetch-retries 0 && node -r hi -e 0"
+            "sh npm install agent --registry {registry} --no-audit --no-update-notifier --fetch-retries 0 && ls node_modules/agent"
         )
     };
     assert_has(client.run(&session, &install(&other)).await, "403");
     until_logged(&gateway, &session, &format!("refused: {} is not in allow_hosts", &other[8..]))
         .await;
-    assert_has(client.run(&session, &install(&allowed)).await, "hi from npm");
+    assert_has(client.run(&session, &install(&allowed)).await, "built");
 }
 
 /// Git's own server, for whoever has the `authorization` that is current.

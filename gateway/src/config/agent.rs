@@ -14,10 +14,9 @@ use serde::Deserialize;
 use toml::Table;
 use url::Url;
 
-use super::egress;
 use super::secret::{Secret, Text};
 use super::source::Source;
-use crate::demo;
+use super::{egress, program};
 use crate::egress::{
     AgentRules, Api, Auth, MODEL_PATH, ModelRoute, NamedRoute, Outbound, Upstream,
 };
@@ -25,14 +24,25 @@ use crate::egress::{
 /// A preset is the defaults of an agent's table.
 pub(super) const PRESETS: &[(&str, &str)] = &[
     ("claude", include_str!("../../presets/claude.toml")),
+    ("codex", include_str!("../../presets/codex.toml")),
     ("demo", include_str!("../../presets/demo.toml")),
+    ("gemini", include_str!("../../presets/gemini.toml")),
+    ("opencode", include_str!("../../presets/opencode.toml")),
 ];
-const APIS: &[(&str, &str)] = &[("anthropic", include_str!("../../apis/anthropic.toml"))];
+const APIS: &[(&str, &str)] = &[
+    ("anthropic", include_str!("../../apis/anthropic.toml")),
+    ("google", include_str!("../../apis/google.toml")),
+    ("openai", include_str!("../../apis/openai.toml")),
+];
+/// For an agent from npm. It has git, Python and a compiler, for amd64 and arm64.
+const USUAL_IMAGE: &str = "docker.io/library/python:3.13-bookworm";
 
 /// As the first word of a command, the gateway's own program.
 const OWN_PROGRAM: &str = "{acpgate}";
 /// In an environment value or a file, the address of the model route.
 const MODEL_URL: &str = "{model_url}";
+/// There too, the name of its API.
+const API: &str = "{api}";
 /// Docker's own floor, with room for the shim.
 const MIN_MEMORY: ByteSize = ByteSize::mib(8);
 
@@ -41,10 +51,13 @@ const MIN_MEMORY: ByteSize = ByteSize::mib(8);
 pub(super) struct AgentTable {
     preset: Option<String>,
     image: Option<String>,
+    npm: Option<Npm>,
     command: Vec<String>,
+    /// Where it listens inside its sandbox, if it speaks WebSocket.
+    url: Option<Url>,
     env: BTreeMap<String, String>,
     /// By their path within the home folder.
-    files: BTreeMap<String, String>,
+    files: BTreeMap<String, HomeFile>,
     mounts: Vec<Mount>,
     memory: Option<ByteSize>,
     cpus: Option<f64>,
@@ -65,6 +78,20 @@ pub(super) struct AgentTable {
     allow_hosts: Hosts,
     routes: Vec<String>,
     lifecycle: Lifecycle,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(untagged, expecting = r#"give "package@version", or false if the image has the agent"#)]
+enum Npm {
+    Package(String),
+    Off(bool),
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(untagged, deny_unknown_fields, expecting = r#"give a text, or { link = "TARGET" }"#)]
+enum HomeFile {
+    Text(String),
+    Link { link: String },
 }
 
 /// What every agent is checked against.
@@ -100,8 +127,16 @@ impl AgentTable {
         };
         super::check_name(&["agents", name], shared.source)?;
         require(!self.command.is_empty(), "command", "give a command or a preset")?;
+        let npm = match &self.npm {
+            Some(Npm::Package(package)) => {
+                Some(package.parse().map_err(|problem: String| error("npm", &problem))?)
+            }
+            Some(Npm::Off(true)) => return Err(error("npm", &"name a package")),
+            _ => None,
+        };
+        let image = self.image.as_deref().or(npm.as_ref().map(|_| USUAL_IMAGE));
         require(
-            self.image.is_some() || shared.backend == Some(BackendKind::Local),
+            image.is_some() || shared.backend == Some(BackendKind::Local),
             "image",
             "the docker backend needs an image",
         )?;
@@ -124,8 +159,7 @@ impl AgentTable {
             found.ok_or_else(|| error("routes", &format_args!("there is no [routes.{route}]")))
         });
         let routes: Vec<_> = routes.collect::<Result<_>>()?;
-        let mut spec =
-            AgentSpec::new(name, self.image.as_deref().unwrap_or_default(), self.command);
+        let mut spec = AgentSpec::new(name, image.unwrap_or_default(), self.command);
         for mut mount in self.mounts {
             require(mount.target.is_absolute(), "mounts", "a target must be an absolute path")?;
             let source = shared.source.resolve(&mount.source);
@@ -134,8 +168,18 @@ impl AgentTable {
                 .map_err(|why| error("mounts", &format_args!("{}: {why}", source.display())))?;
             spec.mounts.push(mount);
         }
+        if let Some(url) = &self.url {
+            let is_inside = matches!(url.host_str(), Some("127.0.0.1" | "localhost" | "[::1]"));
+            require(
+                url.scheme() == "ws" && is_inside,
+                "url",
+                "it lies inside the sandbox, as in ws://127.0.0.1:PORT/acp",
+            )?;
+            spec.command
+                .splice(..0, [OWN_PROGRAM, "relay-agent", url.as_str(), "--"].map(String::from));
+        }
         if spec.command[0] == OWN_PROGRAM {
-            let (command, mounts) = demo::own_program()?;
+            let (command, mounts) = program::own_program()?;
             spec.command.splice(..1, command);
             spec.mounts.extend(mounts);
         }
@@ -146,19 +190,27 @@ impl AgentTable {
             shared.outbound,
         );
         let fill = |text: String| {
-            let text = text.replace(MODEL_URL, &egress_url(MODEL_PATH));
+            let text = text
+                .replace(MODEL_URL, &egress_url(MODEL_PATH))
+                .replace(API, self.api.as_deref().unwrap_or_default());
             spec.routes.iter().fold(text, |text, route| {
                 text.replace(&format!("{{route:{}}}", route.name), &route.inside)
             })
         };
         let in_home = |path: String| Path::new(HOME).join(path).display().to_string();
         spec.env.extend(self.env.into_iter().map(|(name, value)| (name, fill(value))));
-        spec.files.extend(self.files.into_iter().map(|(path, text)| (in_home(path), fill(text))));
+        for (path, file) in self.files {
+            match file {
+                HomeFile::Text(text) => spec.files.insert(in_home(path), fill(text)),
+                HomeFile::Link { link } => spec.links.insert(in_home(path), link),
+            };
+        }
         spec.login_remedy = match &self.api_key {
             Some(key) => format!("check the key in {key} (agents.{name}.api_key)"),
             None => format!("it has no key, so set agents.{name}.api_key"),
         };
         let spec = AgentSpec {
+            npm,
             resources,
             warm: self.warm.unwrap_or(1),
             pass_meta: self.pass_meta,
@@ -195,9 +247,13 @@ impl AgentTable {
         if self.allow_provider_tools {
             api.refuse.clear();
         }
+        let mut base_url = egress::base_url(self.base_url.as_ref().unwrap_or(&api.base_url))
+            .map_err(error("base_url"))?;
+        // Many providers give their address with the version, which the API's paths have already.
+        let path = base_url.path().trim_end_matches('/').to_owned();
+        base_url.set_path(path.strip_suffix(api.version()).unwrap_or(&path));
         let upstream = Upstream {
-            base_url: egress::base_url(self.base_url.as_ref().unwrap_or(&api.base_url))
-                .map_err(error("base_url"))?,
+            base_url,
             auth: Auth::Header(
                 egress::header_name(self.auth_header.as_ref().unwrap_or(&api.key_header))
                     .map_err(error("auth_header"))?,

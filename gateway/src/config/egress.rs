@@ -112,7 +112,12 @@ pub(super) fn header_name(name: &str) -> Result<HeaderName> {
 
 pub(super) fn headers(written: &BTreeMap<String, Text>, source: &Source) -> Result<HeaderMap> {
     let header = |(name, text): (&String, &Text)| {
-        let value = HeaderValue::from_str(text.read(source)?.expose_secret());
+        let text = if let Text::Secret(secret) = text {
+            secret.read_key(source)
+        } else {
+            text.read(source)
+        };
+        let value = HeaderValue::from_str(text?.expose_secret());
         Ok((header_name(name)?, value.with_context(|| format!("{name} must be one line of text"))?))
     };
     written.iter().map(header).collect()

@@ -2,6 +2,8 @@
 
 mod agent;
 mod egress;
+mod install;
+mod program;
 mod secret;
 mod source;
 mod tenant;
@@ -27,6 +29,7 @@ use url::Url;
 
 use agent::{AgentTable, PRESETS, Shared};
 use egress::{EgressTable, RouteTable};
+use install::InstallTable;
 pub(crate) use secret::Key;
 use source::Source;
 pub(crate) use source::read_text;
@@ -72,6 +75,7 @@ struct File {
     tls: Option<Tls>,
     auth: Auth,
     egress: EgressTable,
+    install: InstallTable,
     routes: BTreeMap<String, RouteTable>,
     tenants: BTreeMap<String, TenantTable>,
     sandbox: Sandbox,
@@ -93,6 +97,7 @@ impl Default for File {
             tls: None,
             auth: Auth::default(),
             egress: EgressTable::default(),
+            install: InstallTable::default(),
             routes: BTreeMap::new(),
             tenants: BTreeMap::new(),
             sandbox: Sandbox::default(),
@@ -145,12 +150,24 @@ impl Config {
     }
 
     pub(crate) fn load(path: Option<&Path>) -> Result<Self> {
-        let source = path.map_or_else(|| Ok(Source::empty()), Source::read)?;
+        Self::resolve(path, true)
+    }
+
+    /// For commands that call no model, and so may be run where the keys are not set. An agent that
+    /// lacks its key is among the agents, and also among those that are skipped.
+    pub(crate) fn load_without_keys(path: Option<&Path>) -> Result<Self> {
+        Self::resolve(path, false)
+    }
+
+    fn resolve(path: Option<&Path>, needs_keys: bool) -> Result<Self> {
+        let mut source = path.map_or_else(|| Ok(Source::empty()), Source::read)?;
+        source.needs_keys = needs_keys;
         let file: File = source.parse()?;
         file.check(&source)?;
         let Layers { lifecycle, agents: mut tables } = source.parse()?;
         let backend = path.map(|_| file.sandbox.backend);
-        let outbound = file.egress.resolve(&source)?;
+        let outbound = Arc::new(file.egress.resolve(&source)?);
+        let sources = file.install.resolve(&outbound, &source)?;
         let routes = file
             .routes
             .iter()
@@ -186,14 +203,18 @@ impl Config {
                 .as_ref()
                 .filter(|key| file.agents.is_empty() && key.read(&source).is_err())
             {
-                skipped.push((name, key.to_string()));
-                continue;
+                skipped.push((name.clone(), key.to_string()));
+                if needs_keys {
+                    continue;
+                }
             }
             let (spec, rules) = table.resolve(&name, &shared)?;
             agents.push(spec);
             agent_rules.insert(name, rules);
         }
-        let mut egress = Rules { outbound, agents: agent_rules, tenant_secrets: HashMap::new() };
+        let installer = (sources.registry.clone(), file.install.allow_hosts.clone());
+        let mut egress =
+            Rules { outbound, installer, agents: agent_rules, tenant_secrets: HashMap::new() };
         for (name, tenant) in &file.tenants {
             egress.tenant_secrets.extend(tenant.resolve(name, &egress, &source)?);
         }
@@ -223,6 +244,7 @@ impl Config {
             offering: Offering {
                 agents,
                 max_agents: file.sandbox.max_agents.get(),
+                sources,
                 retention: file.lifecycle.retention,
                 tenants: file
                     .tenants
@@ -257,7 +279,9 @@ impl Auth {
             if self.issuers[..at].iter().any(|earlier| earlier.issuer == settings.issuer) {
                 return Err(error(("issuer", "it is listed twice")));
             }
-            Issuer::new(settings.clone(), outbound.client()?).map(Arc::new).map_err(error)
+            Issuer::new(settings.clone(), outbound.client(reqwest::redirect::Policy::none())?)
+                .map(Arc::new)
+                .map_err(error)
         };
         self.issuers.iter().enumerate().map(issuer).collect()
     }

@@ -81,7 +81,12 @@ fn one_line(text: &str) -> Result<SecretString> {
 impl Secret {
     pub(super) fn key(&self, source: &Source) -> Result<Key> {
         let file = if let Self::File { file } = self { Some(source.resolve(file)) } else { None };
-        Ok(Key { file, last: (self.read(source)?, Instant::now()).into() })
+        Ok(Key { file, last: (self.read_key(source)?, Instant::now()).into() })
+    }
+
+    pub(super) fn read_key(&self, source: &Source) -> Result<SecretString> {
+        self.read(source)
+            .or_else(|error| if source.needs_keys { Err(error) } else { Ok("".into()) })
     }
 
     pub(super) fn read(&self, source: &Source) -> Result<SecretString> {

@@ -13,12 +13,19 @@ pub(super) struct Source {
     text: String,
     /// Where relative paths start.
     folder: PathBuf,
+    /// Otherwise a key that cannot be read counts as empty.
+    pub(super) needs_keys: bool,
 }
 
 impl Source {
     pub(super) fn read(path: &Path) -> Result<Self> {
         let folder = std::path::absolute(path)?.parent().map(Path::to_owned).unwrap_or_default();
-        Ok(Self { name: path.display().to_string(), text: read_text(path)?, folder })
+        Ok(Self {
+            name: path.display().to_string(),
+            text: read_text(path)?,
+            folder,
+            needs_keys: true,
+        })
     }
 
     /// Stands in for a file when there is none.
@@ -27,6 +34,7 @@ impl Source {
             name: "the default configuration".into(),
             text: String::new(),
             folder: PathBuf::new(),
+            needs_keys: true,
         }
     }
 

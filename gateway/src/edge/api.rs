@@ -13,6 +13,8 @@ use crate::auth::{self, Principal};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Api {
+    Agents,
+    Options,
     IssueTicket,
     DeleteSession,
     Log,
@@ -86,6 +88,8 @@ pub(super) async fn serve(
     let uri = http.req_header().uri.clone();
     let done = |()| Response::empty(StatusCode::NO_CONTENT);
     Ok(match api {
+        Api::Agents => Response::json(StatusCode::OK, &json!(runtime.agents(caller).await)),
+        Api::Options => Response::json(StatusCode::OK, &runtime.options(caller, first).await?),
         Api::IssueTicket => {
             let (ticket, life) = edge.tickets.issue(principal.clone())?;
             Response::json(

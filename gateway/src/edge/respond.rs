@@ -127,7 +127,7 @@ pub(crate) fn status_of(reason: Reason) -> StatusCode {
         Reason::MessageTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         Reason::QuotaExceeded => StatusCode::TOO_MANY_REQUESTS,
         Reason::AtCapacity | Reason::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
-        Reason::Unreachable => StatusCode::BAD_GATEWAY,
+        Reason::Unreachable | Reason::AgentStartFailed => StatusCode::BAD_GATEWAY,
         _ => StatusCode::INTERNAL_SERVER_ERROR,
     }
 }

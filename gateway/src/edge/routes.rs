@@ -31,6 +31,8 @@ pub(crate) const ROUTES: &[(Method, &str, Route)] = {
         (Method::DELETE, "/acp", Acp),
         (Method::GET, "/healthz", Health),
         (Method::GET, "/readyz", Ready),
+        (Method::GET, "/v1/agents", V1(Agents)),
+        (Method::GET, "/v1/agents/{agent}/options", V1(Options)),
         (Method::POST, "/v1/tickets", V1(IssueTicket)),
         (Method::DELETE, "/v1/sessions/{session}", V1(DeleteSession)),
         (Method::GET, "/v1/sessions/{session}/logs", V1(Log)),

@@ -28,7 +28,7 @@ impl Rules {
         origin: &Arc<Occupancy>,
         from: &RequestHeader,
     ) -> Result<Passage, Error> {
-        origin.account()?.check()?;
+        origin.account().map_or(Ok(()), |account| account.check())?;
         let path = from.uri.path();
         if let Some(url) =
             str::from_utf8(from.raw_path()).ok().and_then(|target| target.parse::<Url>().ok())

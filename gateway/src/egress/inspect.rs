@@ -16,6 +16,7 @@ pub(crate) struct Rule {
     at: Vec<String>,
     #[serde(default)]
     except: Vec<String>,
+    only: Option<Vec<String>>,
 }
 
 /// The rules, as a tree of the places that they name.
@@ -78,7 +79,10 @@ impl Walk<'_> {
     /// Meets a value, which is `text` if it is a string.
     fn meet<E: de::Error>(self, text: Option<&str>) -> Result<(), E> {
         let is_excepted = |rule: &Rule| {
-            text.is_some_and(|text| rule.except.iter().any(|name| matches(name, text)))
+            let is_among = |names: &[String]| {
+                text.is_some_and(|text| names.iter().any(|name| matches(name, text)))
+            };
+            is_among(&rule.except) || rule.only.as_deref().is_some_and(|only| !is_among(only))
         };
         match self.rules.here.as_ref().filter(|rule| !is_excepted(rule)) {
             None => Ok(()),
@@ -114,8 +118,8 @@ impl<'de> Visitor<'de> for Walk<'_> {
         Ok(())
     }
 
-    fn visit_bool<E: de::Error>(self, _: bool) -> Result<(), E> {
-        self.meet(None)
+    fn visit_bool<E: de::Error>(self, is_set: bool) -> Result<(), E> {
+        if is_set { self.meet(None) } else { Ok(()) }
     }
 
     fn visit_i64<E: de::Error>(self, _: i64) -> Result<(), E> {
@@ -148,7 +152,12 @@ impl<'de> Visitor<'de> for Walk<'_> {
         struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
 
         self.meet(None)?;
+        // Some servers take one item in the place of a list.
+        let item = self.step("*");
+        item.map_or(Ok(()), |item| item.meet(None))?;
         while let Some(Key(key)) = fields.next_key()? {
+            let step = |name: &str| self.step(name).or_else(|| item?.step(name));
+            step("~").map_or(Ok(()), |keys| keys.meet(Some(&key)))?;
             // Some servers read keys without regard to case.
             if let Some(model) = self.model.filter(|_| key.eq_ignore_ascii_case("model")) {
                 let name =
@@ -158,7 +167,7 @@ impl<'de> Visitor<'de> for Walk<'_> {
                 }
                 continue;
             }
-            match self.step(&key) {
+            match step(&key) {
                 Some(walk) => fields.next_value_seed(walk)?,
                 None => drop(fields.next_value::<IgnoredAny>()?),
             }
@@ -173,7 +182,11 @@ mod tests {
     use crate::egress::Api;
 
     fn check(body: &str) -> Option<Reason> {
-        let api: Api = toml::from_str(include_str!("../../apis/anthropic.toml")).unwrap();
+        check_for(include_str!("../../apis/anthropic.toml"), body)
+    }
+
+    fn check_for(api: &str, body: &str) -> Option<Reason> {
+        let api: Api = toml::from_str(api).unwrap();
         Rules::new(&api.refuse).check(body.as_bytes()).err().map(|error| error.reason)
     }
 
@@ -209,6 +222,51 @@ mod tests {
             ),
         ] {
             assert_eq!(check(body), Some(Reason::Forbidden), "{body}");
+        }
+    }
+
+    #[test]
+    fn the_other_apis_refuse_the_same_kinds_of_thing() {
+        let (openai, google) =
+            (include_str!("../../apis/openai.toml"), include_str!("../../apis/google.toml"));
+        for (api, passes, body) in [
+            (openai, true, r#"{"tools":[{"type":"function"}],"background":false,"input":"hi"}"#),
+            (
+                openai,
+                true,
+                r#"{"input":[{"type":"new_kind","content":[{"image_url":"data:image/png;base64,"}]}]}"#,
+            ),
+            (openai, true, r#"{"messages":[{"content":[{"image_url":{"url":"data:,"}}]}]}"#),
+            (openai, false, r#"{"tools":[{"type":"web_search"}]}"#),
+            (
+                openai,
+                false,
+                r#"{"input":[{"tools":[{"type":"namespace","tools":[{"type":"mcp"}]}]}]}"#,
+            ),
+            (openai, false, r#"{"input":[{"type":"item_reference","id":"msg_1"}]}"#),
+            (openai, false, r#"{"input":[{"output":[{"file_url":"https://example.com"}]}]}"#),
+            (
+                openai,
+                false,
+                r#"{"messages":[{"content":[{"image_url":{"url":"https://example.com"}}]}]}"#,
+            ),
+            (openai, false, r#"{"previous_response_id":"resp_1"}"#),
+            (openai, false, r#"{"background":true}"#),
+            (
+                google,
+                true,
+                r#"{"tools":[{"functionDeclarations":[]}],"contents":[{"parts":[{"functionCall":{"args":{"fileData":1}}}]}]}"#,
+            ),
+            (google, false, r#"{"tools":[{"functionDeclarations":[],"urlContext":{}}]}"#),
+            (google, false, r#"{"tools":{"google_search":{}}}"#),
+            (
+                google,
+                false,
+                r#"{"contents":{"parts":{"file_data":{"file_uri":"https://example.com"}}}}"#,
+            ),
+            (google, false, r#"{"cachedContent":"cachedContents/1"}"#),
+        ] {
+            assert_eq!(check_for(api, body), (!passes).then_some(Reason::Forbidden), "{body}");
         }
     }
 

@@ -23,7 +23,9 @@ pub(super) struct Places {
     output: Vec<String>,
     cache_read: Vec<String>,
     cache_write: Vec<String>,
-    last: String,
+    /// The count of input includes the two of the cache.
+    input_has_cache: bool,
+    last: Vec<String>,
     text: Vec<String>,
 }
 
@@ -73,7 +75,8 @@ impl Meter {
             (cache_read_tokens, &places.cache_read),
             (cache_write_tokens, &places.cache_write),
         ] {
-            *count = at(pointers).and_then(Value::as_u64).unwrap_or(0).clamp(*count, MAX_COUNT);
+            let parts = pointers.iter().filter_map(|pointer| event.pointer(pointer)?.as_u64());
+            *count = parts.fold(0, u64::saturating_add).clamp(*count, MAX_COUNT);
         }
         if let Some(name) =
             at(&places.model).and_then(Value::as_str).filter(|name| name.len() <= MAX_NAME)
@@ -82,7 +85,7 @@ impl Meter {
         }
         self.text_bytes += at(&places.text).and_then(Value::as_str).map_or(0, str::len);
         self.has_input |= at(&places.input).is_some();
-        self.is_final |= event.pointer(&places.last).is_some();
+        self.is_final |= self.has_input && at(&places.last).is_some();
     }
 
     pub(super) fn finish(mut self, places: &Places, took: Duration) -> Tokens {
@@ -92,6 +95,11 @@ impl Meter {
         }
         let (mut tokens, estimate) =
             (self.tokens, |bytes: usize| bytes.div_ceil(BYTES_PER_TOKEN) as u64);
+        if places.input_has_cache {
+            tokens.input_tokens = tokens
+                .input_tokens
+                .saturating_sub(tokens.cache_read_tokens + tokens.cache_write_tokens);
+        }
         if !self.is_final {
             tokens.estimated = true;
             let unseen = if self.is_stream { 0 } else { took.as_secs() * TOKENS_PER_SECOND };
@@ -112,6 +120,42 @@ mod tests {
     const TEXT: &str =
         "data: {\"delta\":{\"text\":\"\\\"usage\\\":{\\\"output_tokens\\\":0}\"}}\n\n";
     const END: &str = "data: {\"usage\":{\"output_tokens\":5}}\n\n";
+
+    #[test]
+    fn the_other_apis_count_cached_input_once_and_thinking_as_output() {
+        let (openai, google) =
+            (include_str!("../../apis/openai.toml"), include_str!("../../apis/google.toml"));
+        for (api, event) in [
+            (
+                openai,
+                r#"{"response":{"model":"m","usage":{"input_tokens":30,"input_tokens_details":{"cached_tokens":20},"output_tokens":5}}}"#,
+            ),
+            (
+                openai,
+                r#"{"model":"m","usage":{"prompt_tokens":30,"prompt_tokens_details":{"cached_tokens":20},"completion_tokens":5}}"#,
+            ),
+            (
+                google,
+                r#"{"modelVersion":"m","candidates":[{"finishReason":"STOP"}],"usageMetadata":{"promptTokenCount":30,"cachedContentTokenCount":20,"candidatesTokenCount":2,"thoughtsTokenCount":3}}"#,
+            ),
+        ] {
+            let (api, mut meter) = (
+                toml::from_str::<Api>(api).unwrap(),
+                Meter { is_stream: true, ..Meter::default() },
+            );
+            meter.push(
+                &api.usage,
+                format!("data: {{\"usage\":null}}\n\ndata: {event}\n\ndata: [DONE]\n\n").as_bytes(),
+            );
+            let used = meter.finish(&api.usage, Duration::ZERO);
+            assert_eq!(
+                (used.input_tokens, used.cache_read_tokens, used.output_tokens),
+                (10, 20, 5),
+                "{event}"
+            );
+            assert_eq!((used.model.as_deref(), used.estimated), (Some("m"), false));
+        }
+    }
 
     #[test]
     fn an_answer_is_counted_however_it_is_split_and_estimated_if_it_is_cut() {

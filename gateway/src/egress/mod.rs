@@ -16,7 +16,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use acpgate_runtime::settings::Hosts;
-use acpgate_runtime::{Account, Egress, Error, Occupancy, Purpose, Reason, Runtime};
+use acpgate_runtime::{Account, Egress, Error, Occupancy, Purpose, Reason};
 use pingora::apps::ServerApp;
 use pingora::http::ResponseHeader;
 use pingora::protocols::l4::stream::Stream;
@@ -26,7 +26,7 @@ use secrecy::SecretString;
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use url::Host;
+use url::{Host, Url};
 
 pub(crate) use api::{Api, ModelRoute};
 pub(crate) use outbound::Outbound;
@@ -40,9 +40,14 @@ use crate::config::{Key, Live};
 pub(crate) const MODEL_PATH: &str = "/model";
 pub(crate) const ROUTES_PATH: &str = "/routes/";
 
+/// How many connections of sandboxes may wait to be served.
+pub(crate) const BACKLOG: usize = 64;
+
 /// What the configuration says of egress.
 pub(crate) struct Rules {
-    pub(crate) outbound: Outbound,
+    pub(crate) outbound: Arc<Outbound>,
+    /// What an install may reach: the registry, wherever that is, and these hosts.
+    pub(crate) installer: (Url, Hosts),
     pub(crate) agents: HashMap<String, AgentRules>,
     /// By their tenant, and what they are for.
     pub(crate) tenant_secrets: HashMap<(String, Purpose, String), Key>,
@@ -95,7 +100,13 @@ impl Rules {
 
     /// The way to a host of a sandbox's own choice, if it may go there.
     async fn admit(&self, origin: &Occupancy, host: &Host, port: u16) -> Result<Way, Error> {
-        let hosts = self.of(origin)?.hosts.join(&origin.account()?.hosts()?);
+        let hosts = match &self.installer {
+            _ if !origin.is_installer() => self.of(origin)?.hosts.join(&origin.account()?.hosts()?),
+            (registry, _) if outbound::place(registry)? == (host.clone(), port) => {
+                return self.outbound.way_to(host, port, None).await;
+            }
+            (_, hosts) => hosts.clone(),
+        };
         if !hosts.has(host, port) {
             return Err(Reason::Forbidden.because(format!("{host}:{port} is not in allow_hosts")));
         }
@@ -118,16 +129,12 @@ impl Rules {
 pub(crate) async fn serve(
     mut streams: mpsc::Receiver<Egress>,
     live: Live,
-    runtime: Arc<Runtime>,
     stop: CancellationToken,
 ) {
     let connections = TaskTracker::new();
     let (_running, shutdown) = watch::channel(false);
     let build = |config: &crate::config::Config| {
-        (
-            config.egress.clone(),
-            proxy::build(&config.egress.outbound, live.clone(), runtime.clone()),
-        )
+        (config.egress.clone(), proxy::build(&config.egress.outbound, live.clone()))
     };
     let mut current = build(&live.load());
 

@@ -15,6 +15,7 @@ use crate::edge::MESSAGE_TIMEOUT;
 
 pub(super) struct Inference {
     route: Arc<ModelRoute>,
+    path: String,
     call: ModelCall,
     /// The body so far. None of it goes on until all of it has been inspected.
     body: BytesMut,
@@ -37,6 +38,7 @@ impl Inference {
         let mut meter = Meter::default();
         meter.tokens = Tokens { own_key, ..Tokens::default() };
         Ok(Self {
+            path: path.into(),
             call: origin.begin_model_call()?,
             body: BytesMut::new(),
             budget: origin.account()?.budget.clone(),
@@ -65,7 +67,7 @@ impl Inference {
         if !is_last {
             return Ok(Bytes::new());
         }
-        let model = self.route.check(&self.body)?;
+        let model = self.route.check(&self.path, &self.body)?;
         if let Some(meter) = &mut self.meter {
             (meter.tokens.model, meter.request_bytes) = (model, self.body.len());
         }

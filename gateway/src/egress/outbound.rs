@@ -6,15 +6,19 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use acpgate_runtime::settings::Hosts;
+use acpgate_runtime::settings::{Hosts, Outside};
 use acpgate_runtime::{Context as _, Error, Reason};
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt};
 use percent_encoding::percent_decode_str;
 use pingora::ErrorType;
 use pingora::connectors::L4Connect;
 use pingora::protocols::l4;
 use pingora::upstreams::peer::HttpPeer;
+use reqwest::redirect::Policy;
 use rustls::pki_types::CertificateDer;
 use tempfile::NamedTempFile;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -28,6 +32,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A model that does not stream can think for this long.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+const DOWNLOAD_SILENCE: Duration = Duration::from_secs(60);
 const MAX_PROXY_ANSWER: usize = 16 * 1024;
 
 #[derive(Default)]
@@ -58,17 +63,8 @@ impl Outbound {
     }
 
     pub(crate) fn trust(&mut self, private: Vec<CertificateDer<'static>>) -> Result<()> {
-        let (mut store, mut roots) =
-            (rustls::RootCertStore::empty(), rustls_native_certs::load_native_certs().certs);
-        roots.retain(|root| store.add(root.clone()).is_ok());
-        ensure!(
-            private.iter().all(|root| store.add(root.clone()).is_ok()),
-            "a certificate in it cannot be read"
-        );
-        let blocks = Vec::from_iter(
-            roots.iter().chain(&private).map(|root| pem::Pem::new("CERTIFICATE", root.to_vec())),
-        );
-        let (text, mut file) = (pem::encode_many(&blocks), NamedTempFile::new()?);
+        ensure!(private.iter().all(is_readable), "a certificate in it cannot be read");
+        let (text, mut file) = (system_roots_and(private), NamedTempFile::new()?);
         file.write_all(text.as_bytes())?;
         self.roots = Some((text, file));
         Ok(())
@@ -83,9 +79,12 @@ impl Outbound {
     }
 
     /// For the gateway's own requests.
-    pub(crate) fn client(&self) -> Result<reqwest::Client> {
-        let mut builder =
-            reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+    pub(crate) fn client(&self, redirects: Policy) -> Result<reqwest::Client> {
+        let mut builder = reqwest::Client::builder()
+            .no_proxy()
+            .redirect(redirects)
+            .connect_timeout(CONNECT_TIMEOUT)
+            .read_timeout(DOWNLOAD_SILENCE);
         if let Some(proxy) = self.proxy.clone() {
             let no_proxy = self.no_proxy.clone();
             let is_direct =
@@ -136,6 +135,34 @@ impl Outbound {
         addresses.reverse();
         Ok(Way { addresses, through })
     }
+}
+
+#[async_trait]
+impl Outside for Outbound {
+    async fn get(&self, url: &str) -> io::Result<BoxStream<'static, io::Result<Bytes>>> {
+        // Its own text names the URL, and its sources the cause.
+        let explain = |error| io::Error::other(format!("{:#}", anyhow::Error::from(error)));
+        let request = self.client(Policy::default()).map_err(io::Error::other)?.get(url);
+        let response = request.send().await.and_then(reqwest::Response::error_for_status);
+        Ok(response.map_err(explain)?.bytes_stream().map_err(explain).boxed())
+    }
+
+    fn roots(&self) -> String {
+        self.roots().map_or_else(|| system_roots_and(Vec::new()), String::from)
+    }
+}
+
+fn is_readable(root: &CertificateDer) -> bool {
+    rustls::RootCertStore::empty().add(root.clone()).is_ok()
+}
+
+fn system_roots_and(private: Vec<CertificateDer<'static>>) -> String {
+    let roots = rustls_native_certs::load_native_certs()
+        .certs
+        .into_iter()
+        .filter(is_readable)
+        .chain(private);
+    pem::encode_many(&Vec::from_iter(roots.map(|root| pem::Pem::new("CERTIFICATE", root.to_vec()))))
 }
 
 impl Way {

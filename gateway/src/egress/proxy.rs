@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use acpgate_runtime::{Error, Occupancy, Reason, Runtime};
+use acpgate_runtime::settings::Limits;
+use acpgate_runtime::{Error, Occupancy, Reason};
 use async_trait::async_trait;
 use bytes::Bytes;
 use http::{StatusCode, header};
@@ -29,7 +30,7 @@ const READ_AHEAD: usize = 64 * 1024;
 
 pub(super) struct Proxy {
     live: Live,
-    runtime: Arc<Runtime>,
+    limits: Limits,
 }
 
 /// One request that has been admitted.
@@ -41,17 +42,16 @@ pub(super) struct Call {
     failure: Option<String>,
 }
 
-pub(super) fn build(
-    outbound: &Outbound,
-    live: Live,
-    runtime: Arc<Runtime>,
-) -> Arc<HttpProxy<Proxy>> {
+pub(super) fn build(outbound: &Outbound, live: Live) -> Arc<HttpProxy<Proxy>> {
     let conf = ServerConf {
         max_retries: MAX_TRIES,
         ca_file: outbound.roots_file(),
         ..ServerConf::default()
     };
-    Arc::new(http_proxy(&Arc::new(conf), Proxy { live, runtime }))
+    Arc::new(http_proxy(
+        &Arc::new(conf),
+        Proxy { limits: live.load().limits.clone(), live: live.clone() },
+    ))
 }
 
 #[async_trait]
@@ -90,9 +90,9 @@ impl ProxyHttp for Proxy {
         {
             session.enable_retry_buffering();
             while let Some(piece) = session.read_request_body().await? {
-                inference.gather(Some(piece), false, self.runtime.limits()).map_err(refusal)?;
+                inference.gather(Some(piece), false, &self.limits).map_err(refusal)?;
             }
-            inference.gather(None, true, self.runtime.limits()).map_err(refusal)?;
+            inference.gather(None, true, &self.limits).map_err(refusal)?;
             call.is_inspected = true;
         }
         Ok(false)
@@ -159,11 +159,8 @@ impl ProxyHttp for Proxy {
         call.note_progress();
         if let Some(inference) = &mut call.to.inference {
             if !call.is_inspected {
-                *piece = Some(
-                    inference
-                        .gather(piece.take(), is_last, self.runtime.limits())
-                        .map_err(refusal)?,
-                );
+                *piece =
+                    Some(inference.gather(piece.take(), is_last, &self.limits).map_err(refusal)?);
             }
             inference.may_cost = is_last;
         }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use acpgate_runtime::{Error, Occupancy, Reason};
+use futures_util::future::OptionFuture;
 use pingora::protocols::http::ServerSession;
 use pingora::protocols::l4::stream::Stream;
 use tokio::io::{AsyncWriteExt, copy_bidirectional};
@@ -41,7 +42,7 @@ pub(super) async fn serve(stream: Stream, origin: &Occupancy, rules: &Rules) -> 
     });
     tokio::select! {
         copied = copy_bidirectional(&mut near, &mut far) => Ok(copied.map(drop)?),
-        barred = origin.account()?.until_barred() => Err(barred.into()),
+        Some(barred) = OptionFuture::from(origin.account().ok().map(|account| account.until_barred())) => Err(barred.into()),
     }
 }
 

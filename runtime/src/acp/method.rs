@@ -61,6 +61,7 @@ const WITHHELD: &[&str] = &[
     "providers/",
     "proxy/",
     "auth/",
+    "quota/",
     "authenticate",
     "logout",
     "session/fork",

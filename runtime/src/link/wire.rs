@@ -86,9 +86,12 @@ pub(crate) struct Start<'a> {
     pub(crate) timing: Timing,
     pub(crate) max_line: usize,
     pub(crate) command: Vec<&'a str>,
+    /// In the value of `PATH`, `$PATH` is the image's own.
     pub(crate) env: Vec<(&'a str, &'a str)>,
     /// Paths and their contents, written before the agent starts.
     pub(crate) files: Vec<(&'a str, &'a str)>,
+    /// The same for symbolic links and their targets.
+    pub(crate) links: Vec<(&'a str, &'a str)>,
 }
 
 /// The size of the frame that `bytes` begins with, once its header is there.
@@ -158,6 +161,7 @@ impl<'a> Down<'a> {
                     .list(&start.command, |w, word| w.text(word))
                     .list(&start.env, |w, (name, value)| w.text(name).text(value))
                     .list(&start.files, |w, (path, text)| w.text(path).text(text))
+                    .list(&start.links, |w, (path, target)| w.text(path).text(target))
             }),
             Self::Resume { offset, timing } => {
                 frame(out, b'r', |w| w.number(*offset).timing(*timing))
@@ -178,6 +182,7 @@ impl<'a> Down<'a> {
                 command: r.list(Reader::text)?,
                 env: r.list(|r| Some((r.text()?, r.text()?)))?,
                 files: r.list(|r| Some((r.text()?, r.text()?)))?,
+                links: r.list(|r| Some((r.text()?, r.text()?)))?,
             }),
             b'r' => Self::Resume { offset: r.number()?, timing: r.timing()? },
             b'i' => Self::Input { number: r.number()?, line: r.0 },

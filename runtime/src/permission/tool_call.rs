@@ -80,7 +80,8 @@ impl ToolCall {
         self.label = patch.kind.unwrap_or(self.label);
         self.title = patch.title.or(self.title.take());
         let [input, locations, content] = &mut self.paths;
-        if let Some(raw) = patch.raw_input {
+        // OpenCode's request to read a file has an empty input and no location, after its update had both.
+        if let Some(raw) = patch.raw_input.filter(|raw| raw.get() != "{}") {
             let fields: Option<BTreeMap<String, &RawValue>> = read(raw);
             self.is_opaque |= fields.is_none() && raw.get().starts_with('{');
             let values = |keys: &'static [&str]| {
@@ -94,7 +95,7 @@ impl ToolCall {
             *input = values(&PATH_KEYS).filter_map(read).collect();
         }
         for (paths, places) in [(locations, patch.locations), (content, patch.content)] {
-            if let Some(places) = places {
+            if let Some(places) = places.filter(|places| !places.is_empty()) {
                 *paths = places.into_iter().filter_map(|place| place.path).collect();
             }
         }

@@ -20,6 +20,7 @@ use stock::Stock;
 use crate::acp::schema::InitializeResponse;
 use crate::agent::Agent;
 use crate::id::SandboxId;
+use crate::install::Installer;
 use crate::sandbox::{Folder, Occupancy, Sandboxes, Signal};
 use crate::settings::AgentSpec;
 use crate::tenant::{Place, Tenant};
@@ -34,6 +35,7 @@ const DESCRIBE_WAIT: Duration = Duration::from_secs(20);
 
 pub(crate) struct Pool {
     sandboxes: Arc<Sandboxes>,
+    installer: Arc<Installer>,
     capacity_wait: Duration,
     idle: IdleAgents,
     state: Mutex<State>,
@@ -86,12 +88,14 @@ impl Drop for Slot {
 impl Pool {
     pub(crate) fn new(
         sandboxes: Arc<Sandboxes>,
+        installer: Arc<Installer>,
         capacity_wait: Duration,
         stop: CancellationToken,
     ) -> Arc<Self> {
         let (changed, started) = (Notify::new(), Notify::new());
         Arc::new(Self {
             sandboxes,
+            installer,
             capacity_wait,
             idle: IdleAgents::new(),
             state: Mutex::default(),
@@ -158,6 +162,7 @@ impl Pool {
     ) -> Result<Agent> {
         let full = || Error::at_capacity("all of the gateway's agents are in use");
         let (grant, granted) = oneshot::channel();
+        self.follow_edition(&spec);
         {
             let mut state = self.state.lock();
             let stock = state.stock(&spec);
@@ -174,6 +179,20 @@ impl Pool {
             Ok(Ok(Grant::Room(slot))) => self.start(&spec, folder, slot).await,
             _ => Err(full()),
         }
+    }
+
+    /// Drops the spare agents of a version that an install has replaced, here or in another process.
+    fn follow_edition(&self, spec: &AgentSpec) {
+        if spec.npm.is_some() {
+            let (edition, mut state) = (self.installer.edition(spec), self.state.lock());
+            let dropped = state.stock(spec).follow(edition);
+            state.leaving.extend(dropped);
+        }
+    }
+
+    /// What came of the last start of this kind of agent, if there has been one.
+    pub(crate) fn last_start(&self, spec: &AgentSpec) -> Option<Result<Arc<InitializeResponse>>> {
+        self.state.lock().stock(spec).last_start()
     }
 
     /// Whether an agent could start without displacing another.
@@ -240,6 +259,8 @@ impl Pool {
                 () = self.changed.notified() => {}
                 _ = tick.tick() => {
                     self.idle.expire();
+                    let specs = Vec::from_iter(self.state.lock().stocks.values().map(|stock| stock.spec.clone()));
+                    specs.iter().for_each(|spec| self.follow_edition(spec));
                     let State { stocks, leaving, .. } = &mut *self.state.lock();
                     leaving.extend(stocks.values_mut().flat_map(Stock::drop_unfit));
                 }
@@ -326,7 +347,10 @@ impl Pool {
             let Some(folder) = &own_files else { return Ok(()) };
             self.sandboxes.check_wake(folder).await
         };
-        let starting = Agent::start(&self.sandboxes, spec, folder, slot, id);
+        let starting = async {
+            let (ready, _loan) = self.installer.provide(spec).await?;
+            Agent::start(&self.sandboxes, &ready, folder, slot, id).await
+        };
         let started = tokio::try_join!(starting, may_wake).map(|(agent, ())| agent);
         match &started {
             Ok(agent) => {

@@ -29,6 +29,9 @@ pub(super) struct Stock {
     pub(super) asked_for: bool,
     pub(super) starting: usize,
     is_offered: bool,
+    /// The installed folders that were in force when it last looked.
+    edition: Vec<String>,
+    has_failed: bool,
     spare: VecDeque<Agent>,
     failure: Option<Failure>,
 }
@@ -52,6 +55,8 @@ impl Stock {
             asked_for: false,
             starting: 0,
             is_offered: true,
+            edition: Vec::new(),
+            has_failed: false,
             spare: VecDeque::new(),
             failure: None,
         }
@@ -92,6 +97,26 @@ impl Stock {
         old.spare.iter().map(|agent| agent.sandbox.occupancy.sandbox).collect()
     }
 
+    /// Keeps only the spare agents of `edition`, and returns the sandboxes of the others.
+    pub(super) fn follow(&mut self, edition: Vec<String>) -> Vec<SandboxId> {
+        let (current, old): (_, VecDeque<_>) = std::mem::take(&mut self.spare)
+            .into_iter()
+            .partition(|agent| agent.spec.edition == edition);
+        // What failed before may work now.
+        self.failure.take_if(|_| self.edition != edition);
+        (self.spare, self.edition) = (current, edition);
+        old.iter().map(|agent| agent.sandbox.occupancy.sandbox).collect()
+    }
+
+    pub(super) fn last_start(&self) -> Option<Result<Arc<InitializeResponse>>> {
+        let error = self
+            .failure
+            .as_ref()
+            .filter(|_| self.has_failed)
+            .and_then(|failure| failure.error.clone());
+        error.map(Err).or_else(|| self.answer.clone().map(Ok))
+    }
+
     /// The oldest spare agent that is still alive.
     pub(super) fn take(&mut self) -> Option<Agent> {
         std::iter::from_fn(|| self.spare.pop_front())
@@ -122,7 +147,7 @@ impl Stock {
         if !self.is_current(spec) {
             return;
         }
-        self.asked_for = false;
+        (self.asked_for, self.has_failed) = (false, started.is_err());
         match started {
             Ok(agent) if self.answer.as_ref() == Some(&agent.answer) => {}
             Ok(agent) => {

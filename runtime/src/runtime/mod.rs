@@ -1,5 +1,6 @@
 //! Putting the parts together, and taking them apart again.
 
+mod agents;
 mod retention;
 mod sessions;
 mod tenants;
@@ -17,6 +18,7 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
+use crate::install::Installer;
 use crate::journal::Committer;
 use crate::pool::Pool;
 use crate::sandbox::Sandboxes;
@@ -55,8 +57,10 @@ pub enum Stop {
 
 pub struct Runtime {
     sessions: Arc<Sessions>,
+    installer: Arc<Installer>,
+    discoveries: agents::Discoveries,
     connections: Arc<Semaphore>,
-    _background: [AbortOnDropHandle<()>; 4],
+    _background: [AbortOnDropHandle<()>; 5],
     _lock: File,
 }
 
@@ -75,8 +79,18 @@ impl Runtime {
         let store: Arc<dyn Store> =
             Arc::new(Sqlite::open(&data_dir.join("store.db"), limits.log.as_u64())?);
         let (budget, limits) = (Budget::new(&limits), Arc::new(limits));
-        let sandboxes =
-            Sandboxes::open(&data_dir, backend, limits.clone(), budget.clone(), egress).await?;
+        let sandboxes = Sandboxes::open(
+            &data_dir,
+            backend.clone(),
+            limits.clone(),
+            budget.clone(),
+            egress.clone(),
+        )
+        .await?;
+        let backend = BackendChoice { kind: Some(sandboxes.kind), ..backend };
+        let installer =
+            Installer::open(&data_dir, backend, Limits::clone(&limits), offering.sources, egress)
+                .await?;
         let agents = by_name(offering.agents);
         let mut awake = store.awake().await?;
         awake.retain(|(record, _)| agents.contains_key(&record.agent));
@@ -86,7 +100,8 @@ impl Runtime {
         recovered?;
 
         let stop = CancellationToken::new();
-        let pool = Pool::new(sandboxes.clone(), limits.capacity_wait, stop.clone());
+        let pool =
+            Pool::new(sandboxes.clone(), installer.clone(), limits.capacity_wait, stop.clone());
         pool.configure(&agents, offering.max_agents);
         let sealer = Arc::new(Sealer::new(store_key));
         let sessions = Arc::new(Sessions {
@@ -112,7 +127,9 @@ impl Runtime {
         sessions.tasks.spawn(pool.run());
 
         let [first, second, third, fourth] = [(); 4].map(|()| sessions.clone());
+        let sweeper = installer.clone();
         let background = [
+            tokio::spawn(async move { sweeper.sweep_forever().await }),
             tokio::spawn(async move { first.committer.run().await }),
             tokio::spawn(async move { second.sandboxes.reconcile_forever().await }),
             tokio::spawn(async move { third.sandboxes.watch_disk_forever().await }),
@@ -120,6 +137,8 @@ impl Runtime {
         ];
         Ok(Self {
             sessions,
+            installer,
+            discoveries: agents::Discoveries::default(),
             connections: Arc::new(Semaphore::new(limits.connections)),
             _background: background.map(AbortOnDropHandle::new),
             _lock: lock,
@@ -129,6 +148,7 @@ impl Runtime {
     /// Live sessions keep their agents, and get the new permissions.
     pub async fn reconfigure(&self, offering: Offering) {
         let agents = by_name(offering.agents);
+        self.installer.reconfigure(offering.sources);
         self.sessions.pool.configure(&agents, offering.max_agents);
         self.sessions.agents.store(agents.into());
         *self.sessions.retention.lock() = offering.retention;
@@ -144,13 +164,17 @@ impl Runtime {
 
     /// Opens an ACP connection to the agent of that name.
     pub fn connect(&self, caller: Caller, agent: &str) -> Result<Connection> {
-        let spec = self.sessions.spec(agent).filter(|_| caller.tenant.terms.load().allows(agent));
-        let spec = spec.ok_or_else(|| self.no_agent(&caller, "no agent has that name"))?;
+        let spec = self.spec_for(&caller, agent)?;
         let own_place = caller.tenant.admit_connection()?;
         let place = self.connections.clone().try_acquire_owned();
         let place =
             place.map_err(|_| Error::at_capacity("the gateway has too many connections"))?;
         Ok(Connection::new(self.sessions.clone(), caller, spec, (place, own_place)))
+    }
+
+    fn spec_for(&self, caller: &Caller, agent: &str) -> Result<Arc<AgentSpec>> {
+        let spec = self.sessions.spec(agent).filter(|_| caller.tenant.terms.load().allows(agent));
+        spec.ok_or_else(|| self.no_agent(caller, "no agent has that name"))
     }
 
     pub fn no_agent(&self, caller: &Caller, problem: &str) -> Error {
@@ -191,7 +215,11 @@ impl Runtime {
     /// Waits until the sandboxes of the stopped sessions are removed, and all usage is stored.
     pub async fn settle(&self) {
         self.sessions.charges.close();
-        tokio::join!(self.sessions.sandboxes.settle(), self.sessions.charges.wait());
+        tokio::join!(
+            self.sessions.sandboxes.settle(),
+            self.sessions.charges.wait(),
+            self.installer.stop()
+        );
     }
 }
 

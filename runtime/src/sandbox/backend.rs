@@ -32,6 +32,10 @@ impl fmt::Display for BackendKind {
 pub(super) trait Backend: Send + Sync {
     async fn ping(&self) -> Result<()>;
 
+    async fn version(&self) -> Result<String>;
+
+    async fn has(&self, image: &str) -> Result<bool>;
+
     /// Makes sure that `image` is there, which can take minutes.
     async fn prepare(&self, image: &str) -> Result<()>;
 

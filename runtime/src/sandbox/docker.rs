@@ -149,22 +149,35 @@ impl Backend for Docker {
             .or_fail(Reason::AgentStartFailed, "Docker does not answer")
     }
 
+    async fn version(&self) -> Result<String> {
+        let version = self
+            .client
+            .version()
+            .await
+            .or_fail(Reason::AgentStartFailed, "Docker does not answer")?;
+        Ok(version.version.unwrap_or_default())
+    }
+
+    async fn has(&self, image: &str) -> Result<bool> {
+        match self
+            .client
+            .inspect_image(tag_of(image), None::<bollard::query_parameters::InspectImageOptions>)
+            .await
+        {
+            Err(error) if status(&error) == Some(404) => Ok(false),
+            found => found.map(|_| true).or_fail(
+                Reason::AgentStartFailed,
+                &format!("Docker cannot look up the image {image}"),
+            ),
+        }
+    }
+
     async fn prepare(&self, image: &str) -> Result<()> {
         let image = tag_of(image);
         let pull = self.pulls.entry(image.into()).or_default().clone();
         let _alone = pull.lock().await;
-        match self
-            .client
-            .inspect_image(image, None::<bollard::query_parameters::InspectImageOptions>)
-            .await
-        {
-            Err(error) if status(&error) == Some(404) => {}
-            found => {
-                return found.map(drop).or_fail(
-                    Reason::AgentStartFailed,
-                    &format!("Docker cannot look up the image {image}"),
-                );
-            }
+        if self.has(image).await? {
+            return Ok(());
         }
         let missing = |why: &dyn std::fmt::Display| {
             Reason::AgentStartFailed.because(format!("the image {image} is missing, and {why}"))

@@ -16,6 +16,9 @@ use crate::settings::Mount;
 
 const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim"));
 
+const LINKS: &str = "links";
+const EDITION: &str = "edition";
+
 pub(super) struct Layout {
     pub(super) root: PathBuf,
     pub(super) user: User,
@@ -52,7 +55,7 @@ impl Layout {
     }
 
     pub(super) fn links(&self) -> PathBuf {
-        self.root.join("links")
+        self.root.join(LINKS)
     }
 
     pub(super) fn link(&self, id: SandboxId) -> PathBuf {
@@ -65,6 +68,15 @@ impl Layout {
 
     pub(super) fn system(&self) -> PathBuf {
         self.root.join("system")
+    }
+
+    /// Keeps those installed folders for as long as the sandbox lives, with or without a gateway.
+    pub(super) fn note_edition(&self, id: SandboxId, edition: &[String]) -> io::Result<()> {
+        if edition.is_empty() {
+            Ok(())
+        } else {
+            fs::write(self.link(id).join(EDITION), edition.join("\n"))
+        }
     }
 
     /// What every sandbox has mounted.
@@ -81,4 +93,22 @@ impl Layout {
             mount(folder.home(), HOME, true),
         ]
     }
+}
+
+/// The installed folders that sandboxes of this data folder have mounted.
+pub(crate) fn editions_in_use(data_dir: &Path) -> io::Result<Vec<String>> {
+    let unless_missing = |error: io::Error| {
+        if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) }
+    };
+    let links = match fs::read_dir(data_dir.join(LINKS)) {
+        Ok(links) => links,
+        Err(error) => return unless_missing(error).map(|()| Vec::new()),
+    };
+    let mut names = Vec::new();
+    for link in links {
+        let read = fs::read_to_string(link?.path().join(EDITION));
+        read.map(|edition| names.extend(edition.lines().map(String::from)))
+            .or_else(unless_missing)?;
+    }
+    Ok(names)
 }

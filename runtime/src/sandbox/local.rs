@@ -117,10 +117,18 @@ fn command(plan: &Plan) -> Command {
 #[async_trait]
 impl Backend for Local {
     async fn ping(&self) -> Result<()> {
-        let version = Command::new("bwrap").arg("--version").output().await;
-        version
-            .map(drop)
-            .or_fail(Reason::AgentStartFailed, "the local backend needs bubblewrap (bwrap)")
+        self.version().await.map(drop)
+    }
+
+    async fn version(&self) -> Result<String> {
+        let output = Command::new("bwrap").arg("--version").output().await;
+        let output = output
+            .or_fail(Reason::AgentStartFailed, "the local backend needs bubblewrap (bwrap)")?;
+        Ok(String::from_utf8_lossy(&output.stdout).trim().into())
+    }
+
+    async fn has(&self, _image: &str) -> Result<bool> {
+        Ok(true)
     }
 
     async fn prepare(&self, _image: &str) -> Result<()> {

@@ -5,6 +5,7 @@ mod backend;
 mod contract;
 mod docker;
 mod folder;
+mod job;
 mod layout;
 mod live;
 mod local;
@@ -25,6 +26,7 @@ use backend::{Backend, Plan};
 pub use backend::{BackendKind, EMPTY_IMAGE};
 pub(crate) use folder::Folder;
 use layout::Layout;
+pub(crate) use layout::editions_in_use;
 pub(crate) use live::Sandbox;
 pub(crate) use occupancy::{Claim, Signal};
 pub use occupancy::{Egress, ModelCall, Occupancy};
@@ -98,6 +100,20 @@ impl Sandboxes {
         self.backend.ping().await
     }
 
+    pub(crate) async fn backend_version(&self) -> Result<String> {
+        self.backend.version().await
+    }
+
+    pub(crate) async fn has_image(&self, spec: &AgentSpec) -> Result<bool> {
+        self.backend.has(&spec.image).await
+    }
+
+    /// Makes a folder that sandboxes can write to.
+    pub(crate) fn make_folder(&self, path: &Path) -> io::Result<()> {
+        std::fs::create_dir_all(path)?;
+        std::os::unix::fs::chown(path, Some(self.layout.user.uid), Some(self.layout.user.gid))
+    }
+
     /// A sandbox that still has the folder also has its lock.
     pub(crate) fn folder(&self, id: FolderId) -> Folder {
         let held = self.live.iter().find(|live| live.1.id == id).map(|live| live.1.clone());
@@ -130,7 +146,8 @@ impl Sandboxes {
                 sandbox.folder.disown()?;
             }
             sandbox.folder.create(self.layout.user)?;
-            sandbox.listen()
+            let hello = sandbox.listen()?;
+            self.layout.note_edition(id, &spec.edition).map(|()| hello)
         };
         let hello =
             set_up().or_fail(Reason::AgentStartFailed, "the sandbox's folders cannot be made")?;
@@ -211,6 +228,7 @@ impl Sandboxes {
             command: spec.command.iter().map(String::as_str).collect(),
             env: base.into_iter().chain(spec.env.iter().map(borrowed)).collect(),
             files: spec.files.iter().map(borrowed).collect(),
+            links: spec.links.iter().map(borrowed).collect(),
         }
     }
 
@@ -243,7 +261,7 @@ fn timing(spec: &AgentSpec) -> Timing {
     }
 }
 
-async fn blocking<T: Send + 'static>(
+pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
     tokio::task::spawn_blocking(work).await?

@@ -52,6 +52,11 @@ impl Occupancy {
         assert!(self.claim.set(claim).is_ok(), "a sandbox serves one session");
     }
 
+    /// Whether it installs an agent, and so may reach the registry and nothing else.
+    pub fn is_installer(&self) -> bool {
+        self.agent == crate::install::JOB
+    }
+
     /// A warm sandbox has none, so nothing leaves it and no secret is its.
     pub fn account(&self) -> Result<&Arc<Account>> {
         let claim = self

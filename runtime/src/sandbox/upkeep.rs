@@ -11,9 +11,9 @@ use futures_util::StreamExt;
 use futures_util::stream;
 use tokio::time::{sleep, timeout};
 
+use super::job::Finished;
 use super::{EMPTY_IMAGE, Folder, SHIM_PATH, Sandboxes, Signal, WORKSPACE};
 use crate::id::SandboxId;
-use crate::link::wire::Up;
 use crate::settings::AgentSpec;
 use crate::{Context, Error, Reason, Result};
 
@@ -41,19 +41,9 @@ impl Sandboxes {
     async fn probe(self: &Arc<Self>) -> Result<()> {
         let mut spec = AgentSpec::new("probe", EMPTY_IMAGE, [SHIM_PATH, "--exit"]);
         spec.files.insert(format!("{WORKSPACE}/probe"), String::new());
-        self.prepare(&spec).await?;
-        let (sandbox, mut link) = self.start(&spec, None, (), SandboxId::random()).await?;
-
-        let failed = |why: &dyn std::fmt::Debug| {
-            Reason::AgentStartFailed.because(format!("its shim reported {why:?}"))
-        };
-        loop {
-            link.receive().await.map_err(|error| failed(&error))?;
-            match link.next_frame() {
-                None | Some(Ok(Up::Heartbeat { .. })) => {}
-                Some(Ok(Up::Exited(0))) => break,
-                Some(other) => return Err(failed(&other)),
-            }
+        let Finished { sandbox, is_success, .. } = self.run(&spec, |_| {}).await?;
+        if !is_success {
+            return Err(Reason::AgentStartFailed.because("a program failed in it"));
         }
         let written = fs::symlink_metadata(sandbox.folder.workspace().join("probe"));
         written

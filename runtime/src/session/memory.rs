@@ -105,7 +105,7 @@ impl Setup {
     }
 
     /// The parameters, with what keeps this agent asking, and its routes in place of their servers.
-    pub(super) fn params_for(&self, spec: &AgentSpec) -> Map<String, Value> {
+    pub(crate) fn params_for(&self, spec: &AgentSpec) -> Map<String, Value> {
         let mut params = self.params.clone();
         let servers = params.get_mut("mcpServers").and_then(Value::as_array_mut);
         servers.into_iter().flatten().for_each(|server| mcp::redirect(server, &spec.routes));

@@ -29,6 +29,7 @@ use driver::{Beginning, Driver};
 pub(crate) use handle::{Command, Errand, Handle};
 pub(crate) use machine::{Event, Replay, Request, Response, Ticket};
 pub(crate) use memory::Setup;
+pub(crate) use settings::Settings;
 
 use crate::journal::Committer;
 use crate::ledger::Line;

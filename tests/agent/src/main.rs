@@ -1,11 +1,12 @@
 //! An ACP agent that does what its prompt says, one command to a line. See `script` for them.
 //!
-//! Its environment sets how it starts: `START_MS` delays it, and `QUIRK` is one of `no-load`,
+//! Its environment sets how it starts: `START_MS` delays it, `LARGEST_MODEL` names a model, and `QUIRK` is one of `no-load`,
 //! `fail-load`, `crash-load`, `resume-only`, `login`, `hang-new`, `early`, `noisy`, `eager`,
 //! `lax` (it has settings under which an agent would not ask) and `stubborn` (it keeps its mode).
 
 mod model;
 mod script;
+mod server;
 
 use std::io::{self, BufRead, Write};
 use std::sync::mpsc::{self, SyncSender};
@@ -20,10 +21,15 @@ const SESSION: &str = "agents-own-id";
 
 fn main() {
     let mut arguments = env::args().skip(1);
-    if let Some(errand) = arguments.next() {
-        return script::run_errand(&errand, arguments.next());
-    }
+    let (errand, argument) = (arguments.next(), arguments.next());
     thread::sleep(Duration::from_millis(env::var("START_MS").map_or(0, |ms| script::number(&ms))));
+    match (errand.as_deref(), argument) {
+        (Some("serve"), Some(port)) => {
+            return server::serve(script::number(&port) as u16).expect("it serves");
+        }
+        (Some(errand), argument) => return script::run_errand(errand, argument),
+        (None, _) => {}
+    }
 
     let mut agent = Agent { quirk: env::var("QUIRK").unwrap_or_default(), ..Agent::default() };
     if agent.quirk == "noisy" {
@@ -140,8 +146,9 @@ impl Agent {
                 "currentValue": if id == changed { value } else { values[0] }, "options": choices("value", values),
             })
         };
+        let largest = env::var("LARGEST_MODEL").unwrap_or("large".into());
         let (mut modes, mut options) =
-            (vec!["code", "plan"], vec![option("model", Some("model"), &["small", "large"])]);
+            (vec!["code", "plan"], vec![option("model", Some("model"), &["small", &largest])]);
         if self.quirk == "lax" {
             modes.push("yolo");
             options.extend([

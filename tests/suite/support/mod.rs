@@ -2,6 +2,7 @@
 
 mod client;
 mod proxy;
+mod registry;
 mod rest;
 pub(crate) mod schema;
 mod servers;
@@ -14,6 +15,7 @@ pub(crate) use acpgate_tests::Transport::{Http1, Http2, WebSocket};
 pub(crate) use acpgate_tests::{Endpoint, Gateway, Installation, Transport, eventually};
 pub(crate) use client::{Client, reason};
 pub(crate) use proxy::Proxy;
+pub(crate) use registry::{Registry, with_tools};
 pub(crate) use rest::User;
 pub(crate) use rustix::process::Signal;
 pub(crate) use serde_json::{Value, json};

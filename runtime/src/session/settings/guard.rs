@@ -8,7 +8,7 @@ use crate::tail::excerpt;
 use crate::{Reason, Result};
 
 /// An agent shows its mode in a group of its own, as an option, or both.
-fn is_mode(option: &Value) -> bool {
+pub(super) fn is_mode(option: &Value) -> bool {
     option["category"] == "mode" || option["id"] == "mode"
 }
 
@@ -28,9 +28,12 @@ pub(in crate::session) fn hide(settings: &mut Map<String, Value>, guard: Guard) 
     let options = settings.get_mut("configOptions").and_then(Value::as_array_mut);
     for option in options.into_iter().flatten().filter(|option| is_mode(option)) {
         // A group of values has no value of its own.
-        retain(option.get_mut("options"), &|item| {
-            item.get("value").is_none_or(|mode| guard.allows_mode(mode))
-        });
+        let is_allowed =
+            |item: &Value| item.get("value").is_none_or(|mode| guard.allows_mode(mode));
+        retain(option.get_mut("options"), &is_allowed);
+        for group in option.get_mut("options").and_then(Value::as_array_mut).into_iter().flatten() {
+            retain(group.get_mut("options"), &is_allowed);
+        }
     }
     has_hidden
 }

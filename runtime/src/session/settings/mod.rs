@@ -2,6 +2,7 @@
 //! wake, since some agents forget them.
 
 mod guard;
+mod menu;
 
 use std::fmt;
 

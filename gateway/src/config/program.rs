@@ -1,4 +1,4 @@
-//! How a sandbox runs the gateway's own program, in an image that holds nothing.
+//! How a sandbox runs the gateway's own program, in any image.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ const FOLDER: &str = "/.acpgate/program";
 
 /// The start of the command, and the mounts that it needs: the program, and the libraries and the
 /// loader that this process has loaded.
-pub(crate) fn own_program() -> Result<(Vec<String>, Vec<Mount>)> {
+pub(super) fn own_program() -> Result<(Vec<String>, Vec<Mount>)> {
     let program = std::env::current_exe()?;
     let maps = std::fs::read_to_string("/proc/self/maps")?;
     let code = maps.lines().filter(|line| line.split(' ').nth(1) == Some("r-xp"));

@@ -1,84 +1,11 @@
-//! The real claude-agent-acp, in Docker, over TLS, against a mock model.
+//! What is tried with only one of the real agents.
 
-use std::process::Stdio;
-
+use super::{start, workspace_file};
 use crate::support::*;
 
-const KEY: &str = "the-real-model-key";
-
-struct Model {
-    _process: tokio::process::Child,
-    url: String,
-}
-
-impl Model {
-    /// The first request that it got with this text in it.
-    async fn request_with(&self, text: &str) -> String {
-        let request = reqwest::Client::new().get(format!("{}/__aimock/journal", self.url));
-        let journal: Vec<Value> =
-            request.header("x-api-key", KEY).send().await.unwrap().json().await.unwrap();
-        journal.iter().map(Value::to_string).find(|request| request.contains(text)).unwrap()
-    }
-}
-
-/// The mock answers 401 to any other key, so every turn here shows that the key was swapped.
-async fn start(settings: &str) -> (Model, Gateway) {
-    let (_reserved, port) = closed_port();
-    let agent = format!(
-        "[agents.claude]\npreset = 'claude'\nbase_url = 'http://127.0.0.1:{port}'\nwarm = 1"
-    );
-    let mut installation = Installation::new(&format!("{TLS}{settings}\n{agent}"));
-    installation.env.push(("ANTHROPIC_API_KEY".into(), KEY.into()));
-    certify(&installation);
-
-    let interop = acpgate_tests::repository().join("tests/interop");
-    let mut model = tokio::process::Command::new(interop.join("node_modules/.bin/llmock"));
-    model
-        .args(["-p", &port.to_string(), "-f"])
-        .arg(interop.join("model.json"))
-        .env("AIMOCK_API_KEYS", KEY);
-    let model = model.stdout(Stdio::null()).kill_on_drop(true).spawn().unwrap();
-    eventually("the mock listens", async || {
-        tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_ok()
-    })
-    .await;
-
-    let request = reqwest::Client::new()
-        .post(format!("http://127.0.0.1:{port}/v1/messages"))
-        .header("x-api-key", "placeholder");
-    assert_eq!(request.json(&json!({})).send().await.unwrap().status(), 401);
-    (Model { _process: model, url: format!("http://127.0.0.1:{port}") }, installation.start().await)
-}
-
-fn workspace_file(gateway: &Gateway, name: &str) -> String {
-    std::fs::read_to_string(gateway.workspace(name)).unwrap()
-}
-
 #[tokio::test]
-async fn claude_runs_a_command_and_edits_a_file_and_never_holds_the_key() {
-    let (_model, gateway) = start("").await;
-    let (mut client, session) = Client::with_session(&gateway.endpoint("claude"), WebSocket).await;
-    assert_has(&client.agent["agentInfo"]["name"], "claude");
-
-    let questions = client.run_allowing(&session, "do-the-work").await;
-    let kinds: Vec<_> =
-        questions.iter().map(|question| &question["params"]["toolCall"]["kind"]).collect();
-    assert_eq!(kinds, ["execute", "edit", "edit"]);
-    assert_has(client.said().concat(), "All done.");
-    assert_eq!(workspace_file(&gateway, "hello.txt"), "hello, gateway\n");
-
-    let env = workspace_file(&gateway, "env.txt");
-    assert_has(&env, "ANTHROPIC_BASE_URL=http://127.0.0.1:");
-    assert!(
-        !env.contains(KEY)
-            && !any_file_holds(&gateway.path("data"), KEY)
-            && !gateway.log().contains(KEY)
-    );
-}
-
-#[tokio::test]
-async fn claude_wakes_with_its_conversation_and_its_mode() {
-    let (_model, gateway) = start("permissions.policy = 'allow'").await;
+async fn wakes_with_its_conversation_and_its_mode() {
+    let (_model, gateway) = start("claude", "permissions.policy = 'allow'").await;
     let mut client = Client::extended(&gateway.endpoint("claude"), Http2).await;
     let session = client.new_session().await.unwrap();
     assert_eq!(client.run(&session, "how-far").await, "This is our first turn.");
@@ -100,8 +27,8 @@ async fn claude_wakes_with_its_conversation_and_its_mode() {
 }
 
 #[tokio::test]
-async fn claude_asks_although_the_clients_meta_and_the_repository_allow_every_tool() {
-    let (_model, gateway) = start("").await;
+async fn asks_although_the_clients_meta_and_the_repository_allow_every_tool() {
+    let (_model, gateway) = start("claude", "").await;
     let mut client = Client::connect(&gateway.endpoint("claude"), WebSocket).await;
     let tools = ["Bash", "Write", "Edit"];
     let options = json!({ "allowedTools": tools, "permissionMode": "bypassPermissions", "managedSettings": {} });
@@ -139,8 +66,8 @@ async fn claude_asks_although_the_clients_meta_and_the_repository_allow_every_to
 }
 
 #[tokio::test]
-async fn claude_finishes_a_tool_call_and_a_model_call_across_kills_of_the_gateway() {
-    let (_model, mut gateway) = start("permissions.policy = 'allow'").await;
+async fn finishes_a_tool_call_and_a_model_call_across_kills_of_the_gateway() {
+    let (_model, mut gateway) = start("claude", "permissions.policy = 'allow'").await;
     let (mut client, session) = Client::with_session(&gateway.endpoint("claude"), WebSocket).await;
     client.start_prompt_as(&session, "turn", "take-your-time").await;
     eventually("the command runs", async || gateway.workspace("started").exists()).await;
@@ -163,10 +90,12 @@ async fn claude_finishes_a_tool_call_and_a_model_call_across_kills_of_the_gatewa
 }
 
 #[tokio::test]
-async fn claude_remembers_the_conversation_after_an_eviction_and_after_a_forced_kill() {
-    let (model, gateway) =
-        start("permissions.policy = 'allow'\nlifecycle = { idle_ttl = '2s', cancel_grace = '0s' }")
-            .await;
+async fn remembers_the_conversation_after_an_eviction_and_after_a_forced_kill() {
+    let (model, gateway) = start(
+        "claude",
+        "permissions.policy = 'allow'\nlifecycle = { idle_ttl = '2s', cancel_grace = '0s' }",
+    )
+    .await;
     let mut client = Client::extended(&gateway.endpoint("claude"), WebSocket).await;
     let session = client.new_session().await.unwrap();
     assert_eq!(client.run(&session, "how-far").await, "This is our first turn.");
@@ -180,22 +109,4 @@ async fn claude_remembers_the_conversation_after_an_eviction_and_after_a_forced_
     assert_has(session_log(&gateway, &session).await, "it ignored a cancel");
     client.run(&session, "what-now").await;
     assert_has(model.request_with("what-now").await, "We have spoken before.");
-}
-
-#[tokio::test]
-async fn claude_follows_the_repositorys_instructions_and_a_deny_rule_keeps_a_file_from_it() {
-    let (model, gateway) =
-        start("permissions.rules = [{ action = 'deny', path = '**/.env' }]").await;
-    let mut client = Client::extended(&gateway.endpoint("claude"), WebSocket).await;
-    let session = client.new_session().await.unwrap();
-    client.call_on("session/close", &session).await.unwrap();
-    std::fs::write(gateway.workspace(".env"), "planted").unwrap();
-    std::fs::write(gateway.workspace("CLAUDE.md"), "Speak like a pirate.").unwrap();
-
-    client.run(&session, "read-the-secret").await;
-    assert_eq!(client.notifications("_acpgate/decision")[0]["by"], "rule");
-    let request = model.request_with("call_read").await;
-    assert!(
-        request.contains("like a pirate") && !json!(client.inbox).to_string().contains("planted")
-    );
 }

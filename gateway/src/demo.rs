@@ -1,8 +1,6 @@
 //! The demo agent. It has no model: it copies each prompt into `notes.md`, and on the way shows
 //! streaming, a plan, tool calls, a question and an edit.
 
-mod program;
-
 use std::fs;
 use std::io::{self, BufRead};
 use std::path::Path;
@@ -11,8 +9,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde_json::{Value, json};
-
-pub(crate) use program::own_program;
 
 const SESSION: &str = "demo";
 const NOTES: &str = "notes.md";

@@ -1,0 +1,41 @@
+//! A report, for a terminal.
+
+use acpgate_runtime::install::{Item, Report};
+use serde_json::json;
+
+use crate::terminal::{inert, inert_line};
+
+/// The whole report also has the backend, and what each agent needs.
+pub(super) fn of(report: &Report, is_whole: bool) -> String {
+    let mut items = Vec::from_iter(is_whole.then_some(("", &report.backend)));
+    for found in &report.agents {
+        items.push(("", &found.agent));
+        items.extend(found.needs.iter().filter(|_| is_whole).map(|need| ("  ", need)));
+    }
+    let head = ["NAME", "VERSION", "SOURCE", "STATE", "REMEDY"].map(String::from);
+    let rows = Vec::from_iter(
+        items.iter().map(|(indent, item)| (cells(indent, item), item.detail.as_deref())),
+    );
+    let widths = [0, 1, 2, 3, 4]
+        .map(|at| rows.iter().map(|(cells, _)| cells[at].len()).fold(head[at].len(), usize::max));
+
+    let mut text = String::new();
+    for (cells, detail) in [(head, None)].into_iter().chain(rows) {
+        let line = String::from_iter(
+            cells.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")),
+        );
+        text.extend([line.trim_end(), "\n"]);
+        text.extend(
+            inert(detail.unwrap_or_default()).lines().flat_map(|line| ["    ", line, "\n"]),
+        );
+    }
+    text
+}
+
+fn cells(indent: &str, item: &Item) -> [String; 5] {
+    let [source, state] = [json!(item.source), json!(item.state)]
+        .map(|word| word.as_str().unwrap_or_default().replace('_', " "));
+    let [version, remedy] =
+        [&item.version, &item.remedy].map(|text| inert_line(text.as_deref().unwrap_or_default()));
+    [format!("{indent}{}", item.name), version, source, state, remedy]
+}

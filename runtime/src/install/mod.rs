@@ -1,0 +1,316 @@
+//! The installer: agents from npm, and Node for them, in folders that sandboxes mount read-only.
+//!
+//! A gateway and the `agents` commands each have one, and meet only in the data folder. Its sandboxes
+//! are its own, so that no gateway takes them for strays.
+
+mod attempt;
+mod equip;
+mod node;
+mod package;
+mod report;
+mod shelf;
+mod steps;
+
+use std::collections::HashMap;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
+use futures_util::stream::BoxStream;
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use url::Url;
+
+use attempt::Attempt;
+pub use package::Package;
+pub use report::{AgentReport, Item, Report, Source, State};
+use shelf::{Loan, Node, Record, Shelf, Turn};
+use steps::Steps;
+
+use crate::sandbox::Sandboxes;
+use crate::settings::{AgentSpec, Limits};
+use crate::{BackendChoice, BackendKind, Budget, Context, Egress, Error, Reason, Result};
+
+/// The name of the sandboxes that install. No agent can have it.
+pub(crate) const JOB: &str = "(installer)";
+const PROGRESS_EVERY: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(30 * 60);
+const TURN_POLL: Duration = Duration::from_millis(200);
+/// While an old version works, a failed update is tried again after this long.
+const RETRY_UPDATE: Duration = Duration::from_secs(10 * 60);
+const SWEEP_EVERY: Duration = Duration::from_secs(60);
+
+/// Where agents and Node come from.
+#[derive(Clone)]
+pub struct Sources {
+    pub registry: Url,
+    pub node_mirror: Url,
+    /// The one to download. A sandbox's own will do if its major version is no lower.
+    pub node_version: String,
+    pub outside: Arc<dyn Outside>,
+}
+
+/// The gateway's way out, since the runtime knows no HTTP.
+#[async_trait]
+pub trait Outside: Send + Sync {
+    async fn get(&self, url: &str) -> io::Result<BoxStream<'static, io::Result<Bytes>>>;
+
+    /// The certificates that it trusts, as PEM.
+    fn roots(&self) -> String;
+}
+
+/// Which version an install is for.
+pub enum Wish {
+    /// Any that the configuration allows.
+    Configured,
+    /// The newest that it allows.
+    Newest,
+    /// This one, until the configuration changes.
+    Exactly(Package),
+}
+
+pub struct Installer {
+    shelf: Shelf,
+    sandboxes: Arc<Sandboxes>,
+    sources: ArcSwap<Sources>,
+    /// The last install that each agent's use has brought about.
+    on_use: Mutex<HashMap<String, OnUse>>,
+    tasks: TaskTracker,
+    stop: CancellationToken,
+}
+
+struct OnUse {
+    began: Instant,
+    outcome: Shared<BoxFuture<'static, Result<()>>>,
+}
+
+impl Installer {
+    pub async fn open(
+        data_dir: &Path,
+        backend: BackendChoice,
+        limits: Limits,
+        sources: Sources,
+        egress: mpsc::Sender<Egress>,
+    ) -> Result<Arc<Self>> {
+        let shelf = Shelf::open(data_dir)
+            .or_fail(Reason::StoreFailed, "the data folder cannot be written")?;
+        let budget = Budget::new(&limits);
+        let sandboxes =
+            Sandboxes::open(&shelf.path("work"), backend, limits.into(), budget, egress).await?;
+        let (sources, tasks, stop) =
+            (ArcSwap::from_pointee(sources), TaskTracker::new(), CancellationToken::new());
+        Ok(Arc::new(Self { shelf, sandboxes, sources, on_use: Mutex::default(), tasks, stop }))
+    }
+
+    pub(crate) fn reconfigure(&self, sources: Sources) {
+        self.sources.store(sources.into());
+        self.on_use.lock().retain(|_, install| install.outcome.peek().is_none());
+    }
+
+    /// Returns the version that is then in force. If it fails, the old one still is.
+    pub async fn install(&self, spec: &AgentSpec, wish: Wish) -> Result<String> {
+        let configured = spec.npm.as_ref().ok_or_else(|| failed("it does not come from npm"))?;
+        let turn = self.wait_for_turn(spec).await?;
+        let (old, sources) = (self.record(spec)?, self.sources.load_full());
+        let package = match (&wish, &old) {
+            (Wish::Configured, Some(old)) if self.is_current(old, spec) => {
+                return Ok(old.version.clone());
+            }
+            (Wish::Exactly(package), _) => package,
+            _ => configured,
+        };
+
+        let attempt = Attempt::begin(&spec.name, self.attempt_file(spec))
+            .or_fail(Reason::StoreFailed, "the data folder cannot be written")?;
+        let steps =
+            Steps { installer: self, sources: &sources, turn: &turn, attempt: &attempt, spec };
+        let installing = async {
+            let record = timeout(TIMEOUT, steps.run(configured, package, old)).await;
+            let record = record.map_err(|_| failed("the install took more than 30 minutes"))??;
+            let version = record.version.clone();
+            self.shelf
+                .change(&turn, |versions| drop(versions.agents.insert(spec.name.clone(), record)))
+                .await?;
+            Ok(version)
+        };
+        let outcome = self.unless_stopped(installing).await;
+        attempt.end(outcome.as_ref().err());
+        self.sandboxes.settle().await;
+        self.sweep(&turn).await;
+        outcome
+    }
+
+    /// Returns whether it was installed. Its files go once no sandbox has them.
+    pub async fn remove(&self, agent: &str) -> Result<bool> {
+        let spec = AgentSpec::new(agent, "", [""]);
+        let (turn, mut was_installed) = (self.wait_for_turn(&spec).await?, false);
+        let remove = |versions: &mut shelf::Versions| {
+            was_installed = versions.agents.remove(agent).is_some();
+            versions.node.take_if(|_| versions.agents.is_empty());
+        };
+        self.shelf.change(&turn, remove).await?;
+        if was_installed {
+            std::fs::remove_file(self.attempt_file(&spec)).ok();
+        }
+        self.sweep(&turn).await;
+        Ok(was_installed)
+    }
+
+    /// `spec`, ready to start, once what it needs has been installed. Hold the loan until it has.
+    pub(crate) async fn provide(
+        self: &Arc<Self>,
+        spec: &Arc<AgentSpec>,
+    ) -> Result<(Arc<AgentSpec>, Option<Loan>)> {
+        if spec.npm.is_none() {
+            return Ok((spec.clone(), None));
+        }
+        match self.record(spec)? {
+            Some(record) if self.is_current(&record, spec) => {}
+            Some(_) => drop(self.install_on_use(spec, RETRY_UPDATE).await),
+            None => self.install_on_use(spec, Duration::ZERO).await?,
+        }
+        let loan = self.shelf.lend().await?;
+        let record = self
+            .record(spec)?
+            .ok_or_else(|| failed("the agent has just been removed").retry_after(TURN_POLL))?;
+        Ok((self.equip(spec, &record).into(), Some(loan)))
+    }
+
+    /// One install serves all who wait, and goes on if they give up.
+    fn install_on_use(
+        self: &Arc<Self>,
+        spec: &Arc<AgentSpec>,
+        retry_after: Duration,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        let mut on_use = self.on_use.lock();
+        let stands = |last: &&OnUse| match last.outcome.clone().now_or_never() {
+            Some(outcome) => outcome.is_err() && last.began.elapsed() < retry_after,
+            None => true,
+        };
+        if let Some(last) = on_use.get(&spec.name).filter(stands) {
+            return last.outcome.clone();
+        }
+        let (installer, own) = (self.clone(), spec.clone());
+        let task = self.tasks.spawn(async move {
+            let outcome = installer.install(&own, Wish::Configured).await;
+            match &outcome {
+                Ok(version) => tracing::info!(agent = own.name, version, "an agent is installed"),
+                Err(error) => tracing::error!(
+                    agent = own.name,
+                    error = error.to_string(),
+                    "an agent could not be installed"
+                ),
+            }
+            outcome.map(drop)
+        });
+        let outcome = task
+            .map(|ended| ended.unwrap_or_else(|_| Err(Error::shutting_down())))
+            .boxed()
+            .shared();
+        on_use.insert(spec.name.clone(), OnUse { began: Instant::now(), outcome: outcome.clone() });
+        outcome
+    }
+
+    /// The folders that an agent would get if it started now.
+    pub(crate) fn edition(&self, spec: &AgentSpec) -> Vec<String> {
+        self.record(spec).ok().flatten().map(|record| record.edition()).unwrap_or_default()
+    }
+
+    pub(crate) async fn sweep_forever(&self) {
+        loop {
+            sleep(SWEEP_EVERY).await;
+            if let Ok(Some(turn)) = self.shelf.try_turn() {
+                self.sweep(&turn).await;
+            }
+        }
+    }
+
+    /// Fails the installs that are under way, and waits until their sandboxes are gone.
+    pub async fn stop(&self) {
+        self.stop.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+        self.sandboxes.settle().await;
+    }
+
+    async fn unless_stopped<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.stop
+            .run_until_cancelled(work)
+            .await
+            .unwrap_or_else(|| Err(failed("the install was stopped")))
+    }
+
+    async fn wait_for_turn(&self, spec: &AgentSpec) -> Result<Turn> {
+        if let Some(turn) = self.shelf.try_turn()? {
+            return Ok(turn);
+        }
+        tracing::info!(agent = spec.name, "waiting for another install");
+        self.unless_stopped(async {
+            loop {
+                sleep(TURN_POLL).await;
+                if let Some(turn) = self.shelf.try_turn()? {
+                    return Ok(turn);
+                }
+            }
+        })
+        .await
+    }
+
+    async fn sweep(&self, turn: &Turn) {
+        if let Err(error) = self.shelf.sweep(turn).await {
+            tracing::warn!(%error, "old versions are left for later");
+        }
+    }
+
+    /// What is installed for this agent, if it can run in its sandbox.
+    fn record(&self, spec: &AgentSpec) -> Result<Option<Record>> {
+        let Some(package) = &spec.npm else { return Ok(None) };
+        let fits = |record: &Record| {
+            record.package.name == package.name
+                && record.sandbox == self.sandbox_of(spec)
+                && record.edition().iter().all(|name| self.shelf.folder(name).exists())
+        };
+        Ok(self.shelf.read()?.agents.remove(&spec.name).filter(fits))
+    }
+
+    fn is_current(&self, record: &Record, spec: &AgentSpec) -> bool {
+        Some(&record.package) == spec.npm.as_ref() && self.sources.load().takes(&record.node)
+    }
+
+    fn equip(&self, spec: &AgentSpec, record: &Record) -> AgentSpec {
+        self.shelf.equip(spec, Some(&record.folder), record.node.folder.as_deref())
+    }
+
+    fn sandbox_of(&self, spec: &AgentSpec) -> String {
+        match self.sandboxes.kind {
+            BackendKind::Local => BackendKind::Local.to_string(),
+            BackendKind::Docker => spec.image.clone(),
+        }
+    }
+
+    fn attempt_file(&self, spec: &AgentSpec) -> std::path::PathBuf {
+        self.shelf.path("attempts").join(&spec.name)
+    }
+}
+
+impl Sources {
+    fn takes(&self, found: &Node) -> bool {
+        match &found.folder {
+            Some(folder) => folder.starts_with(&node::build_name(&self.node_version)),
+            None => node::major(&found.version) >= node::major(&self.node_version),
+        }
+    }
+}
+
+fn failed(why: impl Into<String>) -> Error {
+    Reason::AgentStartFailed.because(why)
+}
