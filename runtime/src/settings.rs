@@ -161,6 +161,7 @@ pub struct AgentSpec {
     pub warm: usize,
     /// The keys of a client's `_meta` that reach the agent when a session is set up.
     pub pass_meta: Vec<String>,
+    pub takes_mcp_servers: bool,
     /// What an operator should do if the agent asks for a login.
     pub login_remedy: String,
     pub lifecycle: Lifecycle,
@@ -205,6 +206,7 @@ impl AgentSpec {
             resources: Resources::default(),
             warm: 0,
             pass_meta: Vec::new(),
+            takes_mcp_servers: true,
             login_remedy: format!("give it a key in agents.{name}.api_key"),
             lifecycle: Lifecycle::default(),
             permissions: Permissions::default(),

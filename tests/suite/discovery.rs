@@ -21,7 +21,7 @@ async fn options_are_loaded_once_leave_no_session_and_follow_the_agent_and_the_t
     let choice = |id| json!({ "id": id, "name": id, "description": null });
     let expected = json!({
         "models": [choice("small"), choice("large")], "defaultModel": "small",
-        "modes": [choice("code"), choice("plan")], "defaultMode": "code", "options": [],
+        "modes": [choice("code"), choice("plan")], "defaultMode": "code", "options": [], "allowedModels": null,
     });
     assert_eq!(menus, vec![expected; 8]);
 

@@ -168,6 +168,16 @@ async fn a_changed_version_in_the_configuration_is_installed_on_use_unless_that_
     site.configure("agents.scripted.npm = 'agent@9'");
     site.assert_serves("2.0.0").await;
     assert_has(&site.listed().await["detail"], "No matching version found for agent@9");
+    site.configure("agents.scripted.npm = 'agent@^2'");
+    assert_eq!(summary(&site.listed().await), "2.0.0 local installed");
+
+    // An update for the next configuration is not undone by the gateway that has the last.
+    let gateway = site.installation.start().await;
+    let (mut client, _) = Client::with_session(&gateway.endpoint("scripted"), WebSocket).await;
+    site.configure("agents.scripted.npm = 'agent@3'");
+    site.run("agents update").await.unwrap();
+    let session = client.new_session().await.unwrap();
+    assert_has(client.run(&session, "env").await, "LARGEST_MODEL=3.0.0");
 }
 
 #[tokio::test]
@@ -206,7 +216,7 @@ async fn an_install_that_fails_says_why_and_leaves_the_old_version_working() {
         );
         assert_has(&listed["detail"], why);
     }
-    assert_has(site.run("doctor").await.unwrap_err(), "run `acpgate agents update scripted`");
+    assert_has(site.run("doctor").await.unwrap_err(), "acpgate.toml update scripted`");
     site.assert_serves("1.0.0").await;
 }
 
@@ -279,7 +289,7 @@ async fn the_doctor_tries_each_agent_needs_no_key_and_installs_nothing() {
     .join("\n");
     for row in [
         "image localhost/absent none missing run `docker pull localhost/absent`",
-        "scripted none missing run `acpgate agents install scripted`",
+        "scripted none missing run `acpgate agents --config /",
         "system installed\nnpm 1",
         "sound 1 system installed\n",
         "wrong system failed check the image, the command and the memory of agents.wrong\ncannot run /nothing",

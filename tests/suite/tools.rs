@@ -37,13 +37,13 @@ async fn npm_installs_from_an_allowed_host_and_is_refused_another() {
 
     let install = |registry| {
         format!(
-            "sh npm install agent --registry {registry} --no-audit --no-update-notifier --fetch-retries 0 && ls node_modules/agent"
+            "sh npm install agent --registry {registry} --no-audit --no-update-notifier --fetch-retries 0 --ignore-scripts && ls node_modules/agent"
         )
     };
     assert_has(client.run(&session, &install(&other)).await, "403");
     until_logged(&gateway, &session, &format!("refused: {} is not in allow_hosts", &other[8..]))
         .await;
-    assert_has(client.run(&session, &install(&allowed)).await, "built");
+    assert_has(client.run(&session, &install(&allowed)).await, "package.json");
 }
 
 /// Git's own server, for whoever has the `authorization` that is current.

@@ -89,7 +89,11 @@ pub(super) async fn serve(
     let done = |()| Response::empty(StatusCode::NO_CONTENT);
     Ok(match api {
         Api::Agents => Response::json(StatusCode::OK, &json!(runtime.agents(caller).await)),
-        Api::Options => Response::json(StatusCode::OK, &runtime.options(caller, first).await?),
+        Api::Options => {
+            let mut menu = runtime.options(caller, first).await?;
+            menu["allowedModels"] = json!(edge.live.load().egress.models_of(first));
+            Response::json(StatusCode::OK, &menu)
+        }
         Api::IssueTicket => {
             let (ticket, life) = edge.tickets.issue(principal.clone())?;
             Response::json(

@@ -38,7 +38,7 @@ pub(crate) struct ModelRoute {
     pub(super) api: Api,
     rules: Rules,
     /// Those that may be asked for.
-    models: Option<Vec<String>>,
+    pub(super) models: Option<Vec<String>>,
 }
 
 impl Api {

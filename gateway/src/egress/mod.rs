@@ -78,6 +78,11 @@ impl Rules {
         }
     }
 
+    /// The patterns of the models that an agent may call, if it is held to some.
+    pub(crate) fn models_of(&self, agent: &str) -> Option<&[String]> {
+        self.agents.get(agent)?.model.as_ref()?.models.as_deref()
+    }
+
     /// Keeps the rules of the agents that a reload has removed, for their live sessions.
     pub(crate) fn inherit(&mut self, old: &Self) {
         for (name, rules) in &old.agents {

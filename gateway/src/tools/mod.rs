@@ -102,7 +102,7 @@ async fn act(
 ) -> Result<bool> {
     let all = &config.offering.agents;
     let (names, to, is_update) = match action {
-        None => return Ok(show(installer.diagnose(all).await, config, common, true)),
+        None => return Ok(show(installer.diagnose(all).await?, config, common, true)),
         Some(Action::List) => {
             show(installer.report(all).await, config, common, false);
             return Ok(true);
@@ -134,6 +134,14 @@ async fn act(
             |version| format!("version {version} is installed"),
         );
         eprintln!("{}: {}", spec.name, terminal::inert(&said));
+        if let Some(package) =
+            spec.npm.as_ref().filter(|npm| is_update && to.is_none() && npm.is_pinned())
+        {
+            eprintln!(
+                "{}: it is pinned to {package}; give --to VERSION, or set its npm key",
+                spec.name
+            );
+        }
     }
     if common.json {
         show(installer.report(chosen).await, config, common, false);
@@ -173,6 +181,17 @@ fn show(mut report: Report, config: &Config, common: &Common, is_whole: bool) ->
         {
             agent.remedy = Some(format!("set {key} to have it offered"));
         }
+    }
+    if let Some(path) = &common.config {
+        let words =
+            format!("acpgate agents --config {}", shell_words::quote(&path.to_string_lossy()));
+        let items = report
+            .agents
+            .iter_mut()
+            .flat_map(|found| found.needs.iter_mut().chain([&mut found.agent]));
+        items
+            .filter_map(|item| item.remedy.as_mut())
+            .for_each(|remedy| *remedy = remedy.replace("acpgate agents", &words));
     }
     if common.json {
         println!("{}", terminal::inert_json(&serde_json::json!(report)));

@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
+use super::Package;
 use crate::Error;
 
 const FAILED: &str = "failed: ";
@@ -12,6 +13,8 @@ const FAILED: &str = "failed: ";
 /// Its file is locked for as long as it runs.
 pub(super) struct Attempt {
     agent: String,
+    /// As it was configured. It is the first line of the file.
+    package: Package,
     path: PathBuf,
     file: File,
 }
@@ -23,10 +26,10 @@ pub(super) enum Outcome {
 }
 
 impl Attempt {
-    pub(super) fn begin(agent: &str, path: PathBuf) -> io::Result<Self> {
+    pub(super) fn begin(agent: &str, package: &Package, path: PathBuf) -> io::Result<Self> {
         let file = File::create(&path)?;
         file.lock()?;
-        Ok(Self { agent: agent.into(), path, file })
+        Ok(Self { agent: agent.into(), package: package.clone(), path, file })
     }
 
     pub(super) fn step(&self, step: &str) {
@@ -43,6 +46,7 @@ impl Attempt {
 
     /// It only informs, so a failure here does not fail the install.
     fn write(&self, text: &str) {
+        let text = format!("{}\n{text}", self.package);
         self.file
             .write_all_at(text.as_bytes(), 0)
             .and_then(|()| self.file.set_len(text.len() as u64))
@@ -50,12 +54,13 @@ impl Attempt {
     }
 }
 
-/// Nothing, if the last attempt went well.
-pub(super) fn outcome(path: PathBuf) -> Option<Outcome> {
+/// Nothing, if the last attempt went well, or was for another configuration.
+pub(super) fn outcome(path: PathBuf, package: &Package) -> Option<Outcome> {
     let (mut file, mut bytes) = (File::open(path).ok()?, Vec::new());
     let is_running = file.try_lock_shared().is_err();
     file.read_to_end(&mut bytes).ok()?;
     let text = String::from_utf8_lossy(&bytes);
+    let text = text.strip_prefix(&format!("{package}\n"))?;
     Some(match text.strip_prefix(FAILED) {
         Some(problem) => Outcome::Failed(problem.into()),
         None if is_running => Outcome::Running(text.into()),

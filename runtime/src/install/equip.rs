@@ -40,6 +40,8 @@ impl Shelf {
         }
         let path = search_path(spec.env.get("PATH").map_or("$PATH", String::as_str));
         spec.env.insert("PATH".into(), path);
+        // Native addons would fetch Node's headers from a host that a sandbox cannot reach.
+        spec.env.extend(node.map(|_| ("npm_config_nodedir".into(), NODE_DIR.into())));
         // The root is read-only, so what is installed for the whole system goes to the home folder.
         for (name, value) in [
             ("NPM_CONFIG_PREFIX", format!("{HOME}/.local")),

@@ -6,6 +6,7 @@
 mod attempt;
 mod equip;
 mod node;
+mod on_use;
 mod package;
 mod report;
 mod shelf;
@@ -20,20 +21,19 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Shared};
 use futures_util::stream::BoxStream;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use url::Url;
 
 use attempt::Attempt;
+use on_use::OnUse;
 pub use package::Package;
 pub use report::{AgentReport, Item, Report, Source, State};
-use shelf::{Loan, Node, Record, Shelf, Turn};
+use shelf::{Node, Record, Shelf, Turn};
 use steps::Steps;
 
 use crate::sandbox::Sandboxes;
@@ -45,8 +45,6 @@ pub(crate) const JOB: &str = "(installer)";
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const TURN_POLL: Duration = Duration::from_millis(200);
-/// While an old version works, a failed update is tried again after this long.
-const RETRY_UPDATE: Duration = Duration::from_secs(10 * 60);
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
 
 /// Where agents and Node come from.
@@ -82,15 +80,9 @@ pub struct Installer {
     shelf: Shelf,
     sandboxes: Arc<Sandboxes>,
     sources: ArcSwap<Sources>,
-    /// The last install that each agent's use has brought about.
     on_use: Mutex<HashMap<String, OnUse>>,
     tasks: TaskTracker,
     stop: CancellationToken,
-}
-
-struct OnUse {
-    began: Instant,
-    outcome: Shared<BoxFuture<'static, Result<()>>>,
 }
 
 impl Installer {
@@ -113,23 +105,25 @@ impl Installer {
 
     pub(crate) fn reconfigure(&self, sources: Sources) {
         self.sources.store(sources.into());
-        self.on_use.lock().retain(|_, install| install.outcome.peek().is_none());
+        self.on_use.lock().retain(|_, last| last.is_running());
     }
 
     /// Returns the version that is then in force. If it fails, the old one still is.
     pub async fn install(&self, spec: &AgentSpec, wish: Wish) -> Result<String> {
         let configured = spec.npm.as_ref().ok_or_else(|| failed("it does not come from npm"))?;
-        let turn = self.wait_for_turn(spec).await?;
+        let turn = self.wait_for_turn().await?;
         let (old, sources) = (self.record(spec)?, self.sources.load_full());
-        let package = match (&wish, &old) {
-            (Wish::Configured, Some(old)) if self.is_current(old, spec) => {
-                return Ok(old.version.clone());
-            }
+        let package = match (&wish, old.as_ref().filter(|old| self.is_current(old, spec))) {
             (Wish::Exactly(package), _) => package,
-            _ => configured,
+            (Wish::Newest, _) if !configured.is_pinned() => configured,
+            (_, Some(current)) => {
+                std::fs::remove_file(self.attempt_file(&spec.name)).ok();
+                return Ok(current.version.clone());
+            }
+            (_, None) => configured,
         };
 
-        let attempt = Attempt::begin(&spec.name, self.attempt_file(spec))
+        let attempt = Attempt::begin(&spec.name, configured, self.attempt_file(&spec.name))
             .or_fail(Reason::StoreFailed, "the data folder cannot be written")?;
         let steps =
             Steps { installer: self, sources: &sources, turn: &turn, attempt: &attempt, spec };
@@ -151,73 +145,17 @@ impl Installer {
 
     /// Returns whether it was installed. Its files go once no sandbox has them.
     pub async fn remove(&self, agent: &str) -> Result<bool> {
-        let spec = AgentSpec::new(agent, "", [""]);
-        let (turn, mut was_installed) = (self.wait_for_turn(&spec).await?, false);
+        let (turn, mut was_installed) = (self.wait_for_turn().await?, false);
         let remove = |versions: &mut shelf::Versions| {
             was_installed = versions.agents.remove(agent).is_some();
             versions.node.take_if(|_| versions.agents.is_empty());
         };
         self.shelf.change(&turn, remove).await?;
         if was_installed {
-            std::fs::remove_file(self.attempt_file(&spec)).ok();
+            std::fs::remove_file(self.attempt_file(agent)).ok();
         }
         self.sweep(&turn).await;
         Ok(was_installed)
-    }
-
-    /// `spec`, ready to start, once what it needs has been installed. Hold the loan until it has.
-    pub(crate) async fn provide(
-        self: &Arc<Self>,
-        spec: &Arc<AgentSpec>,
-    ) -> Result<(Arc<AgentSpec>, Option<Loan>)> {
-        if spec.npm.is_none() {
-            return Ok((spec.clone(), None));
-        }
-        match self.record(spec)? {
-            Some(record) if self.is_current(&record, spec) => {}
-            Some(_) => drop(self.install_on_use(spec, RETRY_UPDATE).await),
-            None => self.install_on_use(spec, Duration::ZERO).await?,
-        }
-        let loan = self.shelf.lend().await?;
-        let record = self
-            .record(spec)?
-            .ok_or_else(|| failed("the agent has just been removed").retry_after(TURN_POLL))?;
-        Ok((self.equip(spec, &record).into(), Some(loan)))
-    }
-
-    /// One install serves all who wait, and goes on if they give up.
-    fn install_on_use(
-        self: &Arc<Self>,
-        spec: &Arc<AgentSpec>,
-        retry_after: Duration,
-    ) -> impl Future<Output = Result<()>> + use<> {
-        let mut on_use = self.on_use.lock();
-        let stands = |last: &&OnUse| match last.outcome.clone().now_or_never() {
-            Some(outcome) => outcome.is_err() && last.began.elapsed() < retry_after,
-            None => true,
-        };
-        if let Some(last) = on_use.get(&spec.name).filter(stands) {
-            return last.outcome.clone();
-        }
-        let (installer, own) = (self.clone(), spec.clone());
-        let task = self.tasks.spawn(async move {
-            let outcome = installer.install(&own, Wish::Configured).await;
-            match &outcome {
-                Ok(version) => tracing::info!(agent = own.name, version, "an agent is installed"),
-                Err(error) => tracing::error!(
-                    agent = own.name,
-                    error = error.to_string(),
-                    "an agent could not be installed"
-                ),
-            }
-            outcome.map(drop)
-        });
-        let outcome = task
-            .map(|ended| ended.unwrap_or_else(|_| Err(Error::shutting_down())))
-            .boxed()
-            .shared();
-        on_use.insert(spec.name.clone(), OnUse { began: Instant::now(), outcome: outcome.clone() });
-        outcome
     }
 
     /// The folders that an agent would get if it started now.
@@ -249,17 +187,18 @@ impl Installer {
             .unwrap_or_else(|| Err(failed("the install was stopped")))
     }
 
-    async fn wait_for_turn(&self, spec: &AgentSpec) -> Result<Turn> {
-        if let Some(turn) = self.shelf.try_turn()? {
-            return Ok(turn);
-        }
-        tracing::info!(agent = spec.name, "waiting for another install");
+    async fn wait_for_turn(&self) -> Result<Turn> {
         self.unless_stopped(async {
+            let mut turn = self.shelf.try_turn()?;
+            if turn.is_none() {
+                tracing::info!("waiting for another install");
+            }
             loop {
-                sleep(TURN_POLL).await;
-                if let Some(turn) = self.shelf.try_turn()? {
-                    return Ok(turn);
+                match turn {
+                    Some(turn) => return Ok(turn),
+                    None => sleep(TURN_POLL).await,
                 }
+                turn = self.shelf.try_turn()?;
             }
         })
         .await
@@ -297,8 +236,8 @@ impl Installer {
         }
     }
 
-    fn attempt_file(&self, spec: &AgentSpec) -> std::path::PathBuf {
-        self.shelf.path("attempts").join(&spec.name)
+    fn attempt_file(&self, agent: &str) -> std::path::PathBuf {
+        self.shelf.path("attempts").join(agent)
     }
 }
 

@@ -14,6 +14,13 @@ pub struct Package {
 }
 
 impl Package {
+    /// Whether it names one version, and not a range or a tag.
+    pub fn is_pinned(&self) -> bool {
+        let numbers = self.version.split('-').next().unwrap_or_default().split('.');
+        matches!(Vec::from_iter(numbers.map(str::parse::<u64>))[..], [Ok(_), Ok(_), Ok(_)])
+            && !self.version.contains(' ')
+    }
+
     pub fn at(&self, version: &str) -> Result<Self, String> {
         format!("{}@{version}", self.name).parse()
     }

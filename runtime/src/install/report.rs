@@ -133,10 +133,15 @@ impl Installer {
     }
 
     /// The same, after trying a sandbox and each agent that is there. It pulls and installs nothing.
-    pub async fn diagnose(&self, specs: &[AgentSpec]) -> Report {
+    pub async fn diagnose(&self, specs: &[AgentSpec]) -> Result<Report> {
+        let _turn = self.wait_for_turn().await?;
+        let report = self.unless_stopped(async { Ok(self.try_all(specs).await) }).await;
+        self.sandboxes.settle().await;
+        report
+    }
+
+    async fn try_all(&self, specs: &[AgentSpec]) -> Report {
         let mut report = self.report(specs).await;
-        // The sandboxes that are there then are another install's.
-        let Ok(Some(_turn)) = self.shelf.try_turn() else { return report };
         if let Err(error) = self.sandboxes.recover(&HashSet::new()).await {
             return Report { backend: Item::backend_down(&error), ..report };
         }
@@ -158,7 +163,6 @@ impl Installer {
             };
             found.note_start(self.try_out(ready).await.as_deref());
         }
-        self.sandboxes.settle().await;
         report
     }
 
@@ -177,7 +181,7 @@ impl Installer {
             Ok(Some(record)) => Item::present(name, Source::Local, Some(record.version.clone())),
             _ => Item::missing(name, &format!("run `acpgate agents install {name}`, or use it")),
         };
-        match (&record, attempt::outcome(self.attempt_file(spec))) {
+        match (&record, attempt::outcome(self.attempt_file(&spec.name), package)) {
             (Err(error), _) => agent.fail(error, &update),
             (_, Some(Outcome::Running(step))) => {
                 (agent.state, agent.detail, agent.remedy) = (State::Installing, Some(step), None)

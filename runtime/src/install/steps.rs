@@ -201,9 +201,13 @@ impl Installer {
     }
 }
 
-/// `command`, in the sandbox that the agent would have. It can change nothing that is mounted.
+/// `command`, in the agent's image. A package's scripts can reach the registry, so of the operator's
+/// mounts it has only those that may hold a Node, and can change none.
 fn job(mut spec: AgentSpec, command: &[&str]) -> AgentSpec {
     spec.lifecycle.orphan_timeout = ORPHAN_TIMEOUT;
+    spec.mounts.retain(|mount| {
+        ["/usr", "/opt/acpgate"].iter().any(|folder| mount.target.starts_with(folder))
+    });
     spec.mounts.iter_mut().for_each(|mount| mount.writable = false);
     let command = command.iter().map(|word| word.to_string()).collect();
     AgentSpec { name: JOB.into(), command, resources: Resources::default(), ..spec }

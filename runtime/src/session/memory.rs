@@ -81,7 +81,9 @@ impl Setup {
             None | Some(Value::Null) => Vec::new(),
             Some(_) => return Err(invalid("mcpServers must be a list")),
         };
-        let (remote, local): (Vec<_>, Vec<_>) = servers.into_iter().partition(mcp::is_usable);
+        let (remote, local): (Vec<_>, Vec<_>) = servers
+            .into_iter()
+            .partition(|server| spec.takes_mcp_servers && mcp::is_usable(server));
         params.insert("mcpServers".into(), remote.into());
         let dropped_servers = local
             .iter()

@@ -52,7 +52,7 @@ fn manifest(version: &str) -> Value {
     let script = if version.ends_with("slow") {
         "touch begun; sleep 1000"
     } else {
-        "touch /etc/escaped /agent; touch built"
+        "! touch /etc/escaped && test ! -e /agent && touch built"
     };
     json!({ "name": "agent", "version": version, "bin": { "agent": "run" }, "scripts": { "postinstall": script } })
 }

@@ -62,7 +62,11 @@ impl Machine {
     pub(super) fn report_dropped_servers(&mut self) {
         if let dropped @ [_, ..] = &self.memory.setup.dropped_servers[..] {
             let names = dropped.join(", ");
-            self.notice(format!("The remote agent cannot use MCP servers that run on your machine, or SSE ones with headers: {names}."));
+            let which = match self.spec.takes_mcp_servers {
+                true => "MCP servers that run on your machine, or SSE ones with headers",
+                false => "MCP servers",
+            };
+            self.notice(format!("The remote agent cannot use {which}: {names}."));
         }
     }
 
