@@ -79,5 +79,9 @@ pub(crate) fn address(url: &Url) -> Option<SocketAddr> {
 }
 
 fn folder() -> Option<PathBuf> {
-    Some(etcetera::choose_base_strategy().ok()?.state_dir()?.join("acpgate/gateways"))
+    Some(state_folder()?.join("gateways"))
+}
+
+pub(crate) fn state_folder() -> Option<PathBuf> {
+    Some(etcetera::choose_base_strategy().ok()?.state_dir()?.join("acpgate"))
 }

@@ -13,6 +13,7 @@ mod relay;
 mod serve;
 mod terminal;
 mod tools;
+mod workspace;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -46,6 +47,8 @@ enum Command {
     Run(client::run::Arguments),
     /// Be a stdio ACP agent for an editor, bridged to a gateway
     Connect(client::connect::Arguments),
+    /// List sessions, look into one, and get its changes
+    Sessions(client::sessions::Arguments),
     /// List, install, update and remove agents
     Agents {
         #[command(flatten)]
@@ -87,6 +90,9 @@ enum Command {
     /// Stands before an agent that speaks WebSocket, in its sandbox
     #[command(hide = true)]
     RelayAgent(relay::Arguments),
+    /// Works on the files of a workspace, in its sandbox
+    #[command(hide = true, subcommand)]
+    Workspace(workspace::Job),
 }
 
 fn main() -> ExitCode {
@@ -114,10 +120,10 @@ fn run(command: Command) -> Result<ExitCode> {
             Config::load(Some(&config))?;
             println!("{} is valid", config.display());
         }
-        Command::Routes => {
-            edge::ROUTES.iter().for_each(|(method, path, _)| println!("{method} {path}"))
-        }
+        Command::Routes => edge::routes().for_each(|route| println!("{route}")),
         Command::DemoAgent => demo::run()?,
+        Command::Workspace(job) => return Ok(workspace::run(job)),
+        Command::Sessions(arguments) => return client::sessions::run(arguments),
         Command::RelayAgent(arguments) => return relay::run(arguments),
         Command::Agents { common, action } => return tools::run(common, Some(action)),
         Command::Doctor(common) => return tools::run(common, None),

@@ -56,6 +56,7 @@ async fn serve(config: Config, path: Option<PathBuf>) -> Result<()> {
         (if config.tls.is_some() { "https" } else { "http" }, listener.local_addr()?);
     let url = format!("{scheme}://{address}");
     let data_dir = DataDir::open(config.data_dir.clone())?;
+    config.program.install()?;
     let tokens = Tokens::new(&data_dir.token_key()?)?;
 
     let (egress, streams) = mpsc::channel(egress::BACKLOG);
@@ -80,6 +81,12 @@ async fn serve(config: Config, path: Option<PathBuf>) -> Result<()> {
     let cut = CancellationToken::new();
     let egress = tokio::spawn(egress::serve(streams, live.clone(), cut.clone()));
     tokio::spawn(reload_forever(hangup, path, live.clone(), runtime.clone()));
+    tokio::spawn(
+        cut.clone().run_until_cancelled_owned(egress::webhooks::send_forever(
+            runtime.clone(),
+            live.clone(),
+        )),
+    );
     let edge = Edge::start(listener, live, tokens, runtime.clone())?;
     tracing::info!(url, backend = %runtime.backend(), "listening");
     print!("{greeting}");

@@ -17,6 +17,19 @@ pub(crate) fn inert_json(value: &serde_json::Value) -> String {
     inert_line(&value.to_string())
 }
 
+/// A line for each row, with its cells under each other.
+pub(crate) fn columns<const N: usize>(rows: Vec<[String; N]>) -> Vec<String> {
+    let widths: [usize; N] =
+        std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
+    let line =
+        |row: &[String; N]| {
+            String::from_iter(row.iter().zip(widths).map(|(cell, width)| {
+                format!("{cell}{}  ", " ".repeat(width - cell.chars().count()))
+            }))
+        };
+    rows.iter().map(|row| line(row).trim_end().into()).collect()
+}
+
 fn escape(text: &str, may_escape: impl Fn(char) -> bool) -> String {
     let mut out = String::with_capacity(text.len());
     for character in text.chars() {

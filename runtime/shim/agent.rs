@@ -24,7 +24,7 @@ pub(crate) struct Agent {
 }
 
 impl Agent {
-    pub(crate) fn start(start: &Start) -> Result<Self, String> {
+    pub(crate) fn start(start: &Start, env: &[(String, String)]) -> Result<Self, String> {
         for (path, text) in &start.files {
             let mode = if text.starts_with("#!") { 0o755 } else { 0o644 };
             let write = || {
@@ -40,17 +40,10 @@ impl Agent {
         for (path, target) in &start.links {
             replace(path, || symlink(target, path))?;
         }
-        let inherited = std::env::var("PATH").unwrap_or_default();
-        let expand = |&(name, value): &(&str, &str)| {
-            (
-                name.to_owned(),
-                if name == "PATH" { value.replace("$PATH", &inherited) } else { value.into() },
-            )
-        };
         let (program, arguments) = start.command.split_first().ok_or("the command is empty")?;
         let mut child = Command::new(program)
             .args(arguments)
-            .envs(start.env.iter().map(expand))
+            .envs(env.iter().cloned())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
@@ -114,6 +107,15 @@ impl Agent {
         }
         !bytes.is_empty()
     }
+}
+
+/// The variables of the agent, and of the commands that run beside it.
+pub(crate) fn environment(start: &Start) -> Vec<(String, String)> {
+    let inherited = std::env::var("PATH").unwrap_or_default();
+    let expand = |name, value: &str| {
+        if name == "PATH" { value.replace("$PATH", &inherited) } else { value.into() }
+    };
+    start.env.iter().map(|&(name, value)| (name.into(), expand(name, value))).collect()
 }
 
 /// Reads what is there, and closes `source` at its end.

@@ -89,20 +89,25 @@ pub(crate) fn relay(agent: TcpStream) -> io::Result<()> {
                 Err(_) => thread::sleep(crate::REDIAL),
             }
         };
-        agent.set_nodelay(true)?;
-        thread::scope(|scope| {
-            thread::Builder::new().spawn_scoped(scope, || {
-                io::copy(&mut &agent, &mut &gateway).ok();
-                gateway.shutdown(Shutdown::Write)
-            })?;
-            io::copy(&mut &gateway, &mut &agent).ok();
-            agent.shutdown(Shutdown::Both)
-        })
+        join(&agent, &gateway)
     })?;
     Ok(())
 }
 
-fn dial(purpose: Purpose) -> io::Result<UnixStream> {
+/// Copies both ways until the gateway's side has ended.
+pub(crate) fn join(inside: &TcpStream, gateway: &UnixStream) -> io::Result<()> {
+    inside.set_nodelay(true)?;
+    thread::scope(|scope| {
+        thread::Builder::new().spawn_scoped(scope, || {
+            io::copy(&mut &*inside, &mut &*gateway).ok();
+            gateway.shutdown(Shutdown::Write)
+        })?;
+        io::copy(&mut &*gateway, &mut &*inside).ok();
+        inside.shutdown(Shutdown::Both)
+    })
+}
+
+pub(crate) fn dial(purpose: Purpose) -> io::Result<UnixStream> {
     let mut stream = UnixStream::connect(Path::new(wire::LINK_DIR).join(wire::SOCKET_NAME))?;
     let mut hello = Vec::new();
     Up::Hello { version: wire::VERSION, purpose }.encode(&mut hello);

@@ -4,6 +4,7 @@
 //! It uses only `std`, so that one `rustc` call builds it into a static program for any image.
 
 mod agent;
+mod errand;
 mod link;
 mod output;
 mod sys;
@@ -14,14 +15,16 @@ mod wire;
 use std::io::{self, PipeReader, Read};
 use std::net::{Ipv4Addr, TcpListener};
 use std::ops::ControlFlow;
-use std::process::{self, ExitCode};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::{self, Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 use agent::Agent;
 use link::Link;
 use output::Output;
 use sys::Watch;
-use wire::{Down, READ_SIZE, Timing, Up};
+use wire::{Down, Purpose, READ_SIZE, Timing, Up};
 
 const REDIAL: Duration = Duration::from_millis(100);
 /// Inputs are confirmed with each heartbeat, and after this many.
@@ -35,6 +38,7 @@ fn main() -> ExitCode {
     let result = match std::env::args().nth(1).as_deref() {
         // The gateway's probe runs the shim as its agent, to see a program start and end.
         Some("--exit") => Ok(()),
+        Some(errand::FLAG) => errand::serve(),
         _ if process::id() != 1 => Err(io::Error::other("this program runs only as PID 1")),
         _ => Shim::new().map(Shim::run),
     };
@@ -51,6 +55,9 @@ struct Shim {
     signals: PipeReader,
     egress: TcpListener,
     link: Link,
+    /// Waits for the gateway's next order.
+    standby: Option<UnixStream>,
+    env: Vec<(String, String)>,
     agent: Agent,
     output: Output,
     started: bool,
@@ -77,6 +84,8 @@ impl Shim {
             signals: sys::signals()?,
             egress,
             link: Link::default(),
+            standby: None,
+            env: Vec::new(),
             agent: Agent::default(),
             output: Output::default(),
             started: false,
@@ -120,11 +129,13 @@ impl Shim {
         if self.link.stream.is_none() {
             self.link = Link::connect(self.inputs, self.output.offset());
             timeout = timeout.min(REDIAL);
+        } else if self.link.answered && self.standby.is_none() {
+            self.standby = link::dial(Purpose::Standby).ok();
         }
 
         let (agent, link) = (&self.agent, self.link.stream.as_ref());
         let has_room = self.output.has_room();
-        let [stdout, stderr, stdin, received, _, egress, signal] = sys::wait(
+        let [stdout, stderr, stdin, received, _, egress, order, signal] = sys::wait(
             [
                 Watch::readable(agent.stdout.as_ref().filter(|_| has_room)),
                 Watch::readable(agent.stderr.as_ref().filter(|_| has_room)),
@@ -132,6 +143,7 @@ impl Shim {
                 Watch::readable(link),
                 Watch::writable(link.filter(|_| self.link.has_unsent(&self.output))),
                 Watch::readable(Some(&self.egress)),
+                Watch::readable(self.standby.as_ref()),
                 Watch::readable(Some(&self.signals)),
             ],
             timeout,
@@ -156,6 +168,12 @@ impl Shim {
             // On failure the agent sees its connection close, which is all that can be said to it.
             self.egress.accept().and_then(|(stream, _)| link::relay(stream)).ok();
         }
+        if let Some(stream) = self.standby.take_if(|_| order) {
+            // On failure the gateway sees the stream close. The child is reaped like any orphan.
+            let mut errand = Command::new(wire::SHIM_PATH);
+            errand.arg(errand::FLAG).envs(self.env.iter().cloned()).stdin(OwnedFd::from(stream));
+            errand.stderr(Stdio::null()).spawn().ok();
+        }
         if signal {
             let count = self.signals.read(&mut buffer[..]).unwrap_or(0);
             if buffer[..count].contains(&sys::SIGTERM) {
@@ -171,7 +189,8 @@ impl Shim {
             Some(Down::Start(start)) if !self.started => {
                 (self.started, self.link.answered) = (true, true);
                 self.timing = start.timing;
-                match Agent::start(&start) {
+                self.env = agent::environment(&start);
+                match Agent::start(&start, &self.env) {
                     Ok(agent) => self.agent = agent,
                     Err(why) => self.output.push(&Up::Failed(&why)),
                 }

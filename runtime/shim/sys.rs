@@ -93,6 +93,10 @@ pub(crate) fn kill_all() {
     kill(-1, SIGKILL);
 }
 
+pub(crate) fn kill_group(leader: u32) {
+    kill(-(leader as c_int), SIGKILL);
+}
+
 /// Waits until no child is left.
 pub(crate) fn reap_all() {
     while waitpid(-1, &mut 0, 0) > 0 {}

@@ -194,7 +194,7 @@ impl Agent {
                 Report::Gone(exited(&self.spec, ExitStatus::from_raw(status), lacked_memory))
             }
             Ok(Up::Failed(why)) => Report::Gone(Reason::AgentStartFailed.because(excerpt(why))),
-            Ok(Up::Hello { .. }) | Err(_) => Report::Gone(
+            Ok(Up::Hello { .. } | Up::Connected) | Err(_) => Report::Gone(
                 Reason::AgentExited.because("the agent's sandbox broke the link's rules"),
             ),
         })

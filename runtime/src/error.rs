@@ -9,7 +9,7 @@ use serde::Serialize;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why something failed. Clients see it in snake case, and may rely on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
     ParseError,
@@ -33,6 +33,7 @@ pub enum Reason {
     AgentUnresponsive,
     TurnTimeout,
     ContextLost,
+    SetupFailed,
     Unreachable,
     StoreFailed,
     ShuttingDown,
@@ -90,7 +91,7 @@ impl Error {
         Reason::SessionNotFound.because("no such session")
     }
 
-    pub(crate) fn shutting_down() -> Self {
+    pub fn shutting_down() -> Self {
         Reason::ShuttingDown
             .because("the gateway is shutting down")
             .retry_after(Duration::from_secs(1))

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -37,6 +38,8 @@ pub(crate) struct Line {
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Usage<'a> {
     pub(crate) agent: &'a str,
+    /// For a model call, the number of the event that began its turn.
+    pub(crate) turn: Option<u64>,
     pub(crate) turns: u64,
     pub(crate) sandbox_seconds: f64,
     #[serde(flatten)]
@@ -56,6 +59,21 @@ pub struct Tokens {
     pub estimated: bool,
     /// The tenant's own key paid for it.
     pub own_key: bool,
+}
+
+#[derive(Debug, Default, PartialEq, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct TokenSums {
+    pub input_tokens: u64,
+    pub output_tokens: u64,
+    pub cache_read_tokens: u64,
+    pub cache_write_tokens: u64,
+}
+
+impl TokenSums {
+    pub(crate) fn total(&self) -> u64 {
+        self.input_tokens + self.output_tokens + self.cache_read_tokens + self.cache_write_tokens
+    }
 }
 
 impl Line {

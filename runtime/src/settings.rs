@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 pub use crate::hosts::Hosts;
 pub use crate::install::{Outside, Package, Sources};
 pub use crate::permission::{Asking, Permissions, Policy, Rule};
-pub use crate::tenant::{Layer, TenantSettings};
+pub use crate::session::briefing::{Briefing, RemoteServer};
+pub use crate::tenant::{Layer, TenantSettings, Webhook};
 use crate::{Error, Reason};
 
 /// The times that rule a session's life.
@@ -168,6 +169,23 @@ pub struct AgentSpec {
     pub permissions: Permissions,
     pub asking: Asking,
     pub routes: Vec<RouteSpec>,
+    /// The start of a command that runs the gateway's own program in the sandbox.
+    pub own_program: Vec<String>,
+    pub workspace: Option<HostFolder>,
+    /// Those on which the agent itself listens. No preview leads to one.
+    pub ports: Vec<u16>,
+    pub briefing: Briefing,
+    /// `env` has a session's own variables, so no warm agent will do.
+    pub has_own_env: bool,
+}
+
+/// A folder of the host that is the workspace of all of an agent's sessions.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct HostFolder {
+    pub source: PathBuf,
+    /// No other may use the agent.
+    pub tenant: String,
 }
 
 impl AgentSpec {
@@ -184,11 +202,25 @@ impl AgentSpec {
                 &self.links,
                 &self.mounts,
                 &self.npm,
+                &self.workspace,
                 self.resources,
                 heartbeat_timeout,
                 orphan_timeout
             )
         )
+    }
+
+    /// A caller's own commands pass no broker, and must not get round `read-only` in a folder of the host.
+    pub(crate) fn check_writable(&self) -> Result<(), Error> {
+        match self.workspace.is_some() && self.permissions.policy == Policy::ReadOnly {
+            true => Err(Reason::Forbidden
+                .because("this workspace is a folder of the host, and the policy is read-only")),
+            false => Ok(()),
+        }
+    }
+
+    pub(crate) fn serves(&self, tenant: &str) -> bool {
+        self.workspace.as_ref().is_none_or(|folder| folder.tenant == tenant)
     }
 
     /// An agent with the default settings, and none kept warm.
@@ -212,6 +244,11 @@ impl AgentSpec {
             permissions: Permissions::default(),
             asking: Asking::default(),
             routes: Vec::new(),
+            own_program: Vec::new(),
+            workspace: None,
+            ports: Vec::new(),
+            briefing: Briefing::default(),
+            has_own_env: false,
         }
     }
 }
@@ -245,6 +282,8 @@ pub struct Offering {
     pub retention: Option<Duration>,
     /// By their names. The layer `default` lies under all others.
     pub tenants: BTreeMap<String, Layer>,
+    /// By their tenant.
+    pub webhooks: BTreeMap<String, Webhook>,
 }
 
 /// A path of the host that a sandbox can see.

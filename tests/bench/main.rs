@@ -7,6 +7,7 @@ mod real;
 mod rows;
 mod server;
 mod usage;
+mod workspace;
 
 use std::collections::BTreeMap;
 
@@ -78,6 +79,9 @@ async fn run(options: Options) -> Result<()> {
             None => " |".into(),
         };
         println!("| {row} |{}", contenders.iter().map(cell).collect::<String>());
+    }
+    if trials.contains(&Trial::Workspace) {
+        workspace::print_table(options.rounds).await?;
     }
     if trials.contains(&Trial::Real) {
         real::print_table(options.rounds).await?;

@@ -29,6 +29,8 @@ pub(crate) enum Trial {
     Flood,
     /// The four real agents, in a table of their own
     Real,
+    /// Upload, diff and download, in a table of their own
+    Workspace,
 }
 
 pub(crate) type Figures = Vec<(&'static str, f64)>;
@@ -61,7 +63,9 @@ impl Trial {
                 )])
             }
             (Self::Flood, AcpgateWs) => flood::run(&start(Setup::default()).await?).await,
-            (Self::Model | Self::Cold | Self::Flood | Self::Real, _) => Ok(Vec::new()),
+            (Self::Model | Self::Cold | Self::Flood | Self::Real | Self::Workspace, _) => {
+                Ok(Vec::new())
+            }
         }
     }
 }

@@ -16,7 +16,8 @@ const CALLERS: [(&str, &str, &str); 9] = [
     ("acme", "admin", "tenant:admin"),
     ("ops", "operator", "operator"),
 ];
-const SETTINGS: &str = "routes.git.base_url = 'http://127.0.0.1:1'
+const SETTINGS: &str = "egress.webhook_hosts = ['127.0.0.1:1']
+    routes.git.base_url = 'http://127.0.0.1:1'
     [agents.scripted]
     routes = ['git']
     api = 'anthropic'
@@ -47,6 +48,7 @@ async fn shared_session(owner: &User) -> (Client, String) {
 async fn every_route_admits_only_whom_it_should() {
     let anyone = |ok| [401, ok, ok, ok, ok, ok, ok, ok, ok];
     let viewers = |ok| [401, 404, 404, 404, ok, ok, ok, ok, 404];
+    let drivers = |ok| [401, 404, 404, 404, 403, ok, ok, ok, 404];
     let owners = |ok| [401, 404, 404, 404, 403, 403, ok, ok, 404];
     let managers = |ok| [401, 403, 403, 403, 403, 403, 403, ok, ok];
     let operators = |ok| [401, 403, 403, 403, 403, 403, 403, 403, ok];
@@ -65,6 +67,41 @@ async fn every_route_admits_only_whom_it_should() {
         ("GET /v1/agents", &none, anyone(200)),
         ("GET /v1/agents/{agent}/options", &none, anyone(200)),
         ("POST /v1/tickets", &none, anyone(201)),
+        ("GET /openapi.json", &none, [200; 9]),
+        ("POST /v1/sessions", &none, anyone(201)),
+        ("GET /v1/sessions", &none, anyone(200)),
+        ("GET /v1/sessions/{session}", &none, viewers(200)),
+        (
+            "POST /v1/sessions/{session}/prompts",
+            &json!({ "text": "", "turnId": "x" }),
+            drivers(202),
+        ),
+        ("GET /v1/sessions/{session}/turns/{turn}", &none, viewers(200)),
+        ("POST /v1/sessions/{session}/cancel", &none, drivers(204)),
+        ("POST /v1/sessions/{session}/close", &none, drivers(204)),
+        ("GET /v1/sessions/{session}/events", &none, viewers(200)),
+        ("GET /v1/sessions/{session}/permissions", &none, viewers(200)),
+        (
+            "POST /v1/sessions/{session}/permissions/{question}",
+            &json!({ "allow": true }),
+            drivers(204),
+        ),
+        ("POST /v1/sessions/{session}/previews", &json!({ "port": 3000 }), drivers(201)),
+        (
+            "POST /v1/sessions/{session}/exec",
+            &json!({ "command": ["/agent", "burn", "0"] }),
+            drivers(200),
+        ),
+        ("GET /v1/sessions/{session}/files", &none, viewers(200)),
+        ("PUT /v1/sessions/{session}/files/{path}", &none, drivers(204)),
+        ("GET /v1/sessions/{session}/files/{path}", &none, viewers(200)),
+        ("DELETE /v1/sessions/{session}/files/{path}", &none, drivers(204)),
+        ("GET /v1/sessions/{session}/archive", &none, viewers(200)),
+        // Those who may are told that this is no archive.
+        ("PUT /v1/sessions/{session}/archive", &none, drivers(400)),
+        ("POST /v1/sessions/{session}/archive", &none, drivers(400)),
+        ("GET /v1/sessions/{session}/diff", &none, viewers(200)),
+        ("POST /v1/sessions/{session}/changes", &none, viewers(200)),
         ("GET /v1/sessions/{session}/logs", &none, viewers(200)),
         ("PUT /v1/sessions/{session}/credentials", &json!({ "git": "s" }), owners(204)),
         ("GET /v1/sessions/{session}/shares", &none, owners(200)),
@@ -88,6 +125,12 @@ async fn every_route_admits_only_whom_it_should() {
         ("DELETE /v1/tenants/{tenant}/model-keys/{agent}", &none, managers(204)),
         ("PUT /v1/tenants/{tenant}/credentials/{route}", &secret, managers(204)),
         ("DELETE /v1/tenants/{tenant}/credentials/{route}", &none, managers(204)),
+        (
+            "PUT /v1/tenants/{tenant}/webhook",
+            &json!({ "url": "http://127.0.0.1:1" }),
+            managers(200),
+        ),
+        ("DELETE /v1/tenants/{tenant}/webhook", &none, managers(204)),
         ("POST /v1/tenants/{tenant}/revocations", &json!({ "subject": "x" }), managers(201)),
         ("DELETE /v1/tenants/{tenant}/revocations/{revocation}", &none, managers(204)),
         ("DELETE /v1/tenants/{tenant}", &none, operators(204)),
@@ -111,7 +154,21 @@ async fn every_route_admits_only_whom_it_should() {
                 .must("POST /v1/tenants/acme/revocations", json!({ "subject": "y" }))
                 .await["id"]
                 .take();
+            let own = RestSession { user: owner.clone(), id: session.clone() };
+            let mut question = json!("");
+            if route.ends_with("{question}") {
+                own.must("POST /cancel", Value::Null).await;
+                eventually("no question is open", async || own.get("").await["openQuestions"] == 0)
+                    .await;
+                own.turn("ask").await;
+                question = own.get("/permissions").await["items"][0]["id"].take();
+            } else if route.ends_with("{path}") {
+                own.bytes("PUT /files/x", "").await;
+            }
             let names = [
+                ("turn", "x"),
+                ("path", "x"),
+                ("question", question.as_str().unwrap()),
                 ("agent", "scripted"),
                 ("session", &session),
                 ("subject", "x"),

@@ -52,6 +52,9 @@ async fn a_full_disk_fails_turns_clearly_and_corrupts_nothing() {
     let disk = SmallDisk(installation.path("data"));
     std::fs::create_dir(&disk.0).unwrap();
     run(Command::new("mount").args(["-t", "tmpfs", "-o", "size=24m", "tmpfs"]).arg(&disk.0));
+    // The gateway's copy of itself gets room of its own.
+    std::fs::create_dir(disk.0.join("program")).unwrap();
+    run(Command::new("mount").args(["-t", "tmpfs", "tmpfs"]).arg(disk.0.join("program")));
     std::fs::write(disk.0.join("ballast"), vec![1; 12 << 20]).unwrap();
     let mut gateway = installation.start().await;
     let (mut client, session) =

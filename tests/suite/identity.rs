@@ -227,7 +227,7 @@ async fn a_revocation_holds_against_a_slow_body_and_an_admin_has_none_over_an_op
 
     let mut slow = tokio::net::TcpStream::connect(&gateway.url[7..]).await.unwrap();
     let head = format!(
-        "POST /v1/tickets HTTP/1.1\r\nhost: g\r\nauthorization: Bearer {}\r\nexpect: 100-continue\r\ncontent-length: 1\r\nconnection: close\r\n\r\n",
+        "POST /v1/sessions HTTP/1.1\r\nhost: g\r\nauthorization: Bearer {}\r\nexpect: 100-continue\r\ncontent-length: 1\r\nconnection: close\r\n\r\n",
         admin.endpoint.token
     );
     slow.write_all(head.as_bytes()).await.unwrap();

@@ -88,7 +88,7 @@ impl Issuer {
         new.iter().for_each(|new| new.keys.keep_fresh());
     }
 
-    fn standing(&self) -> &CancellationToken {
+    pub(super) fn standing(&self) -> &CancellationToken {
         self.standing.get_or_init(CancellationToken::new)
     }
 

@@ -1,5 +1,6 @@
 //! Tokens, and the only way to turn one into a [`Principal`].
 
+mod grant;
 mod issuer;
 mod keys;
 mod own;
@@ -15,6 +16,7 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use grant::{PreviewGrant, is_credential};
 pub(crate) use issuer::{Issuer, IssuerSettings};
 pub(crate) use own::{LOCAL_USER, OWN_NAME, Tokens};
 pub(crate) use tickets::Tickets;

@@ -5,6 +5,8 @@ use std::time::Duration;
 use acpgate_runtime::Error;
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use secrecy::{ExposeSecret, SecretString};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
@@ -51,12 +53,23 @@ impl Tokens {
             "iat": now.as_secs(),
             "exp": now.saturating_add(ttl).as_secs_f64().round() as u64,
         });
-        Ok(jsonwebtoken::encode(&Header::new(Algorithm::HS256), &claims, &self.signing)?)
+        Ok(self.sign(&claims)?)
+    }
+
+    pub(super) fn sign(&self, claims: &impl Serialize) -> jsonwebtoken::errors::Result<String> {
+        jsonwebtoken::encode(&Header::new(Algorithm::HS256), claims, &self.signing)
+    }
+
+    pub(super) fn read<T: DeserializeOwned>(
+        &self,
+        token: &str,
+        rules: &Validation,
+    ) -> Result<T, Error> {
+        Ok(jsonwebtoken::decode(token, &self.verifying, rules).map_err(explain)?.claims)
     }
 
     pub(super) fn verify(&self, token: &str) -> Result<Verified, Error> {
-        let claims: Value =
-            jsonwebtoken::decode(token, &self.verifying, &self.rules).map_err(explain)?.claims;
+        let claims: Value = self.read(token, &self.rules)?;
         let [tenant, subject] =
             ["tenant", "sub"].map(|name| claims[name].as_str().unwrap_or_default().into());
         let role = role_of(&claims["scope"], "");

@@ -2,8 +2,12 @@
 
 mod bridge;
 pub(crate) mod connect;
+mod folder;
+mod mirror;
 mod remote;
+mod rest;
 pub(crate) mod run;
+pub(crate) mod sessions;
 
 use anyhow::Result;
 

@@ -1,10 +1,13 @@
 //! Finding a gateway, getting a token for it, and opening a WebSocket.
 
+use std::net::SocketAddr;
 use std::process::Stdio;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use http::{HeaderValue, StatusCode, header};
+use http::{HeaderMap, HeaderValue, StatusCode, header};
+use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_io_timeout::TimeoutStream;
@@ -20,7 +23,7 @@ use crate::{directory, edge};
 
 /// A gateway that sends not one byte for this long, pings notwithstanding, is gone.
 pub(super) const SILENCE: Duration = Duration::from_secs(20);
-const DIAL_TIMEOUT: Duration = Duration::from_secs(15);
+pub(super) const DIAL_TIMEOUT: Duration = Duration::from_secs(15);
 /// A token command may have to wait for a login in a browser.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(120);
 const LOCAL_TTL: Duration = Duration::from_secs(60 * 60);
@@ -34,24 +37,32 @@ pub(super) type Socket =
 pub(super) struct Options {
     /// Which of the gateway's agents [default: the one in the URL, or else the gateway's default]
     #[arg(long, value_name = "NAME")]
-    agent: Option<String>,
-    /// A shell command that prints a token; it is run again when the token expires [default: the
-    /// token in ACPGATE_TOKEN, or none for your own gateway on this machine]
-    #[arg(long, value_name = "COMMAND")]
-    token_command: Option<String>,
+    pub(super) agent: Option<String>,
+    #[command(flatten)]
+    pub(super) login: Login,
     /// How long to keep trying, once a connection is lost
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
     pub(super) reconnect_for: Duration,
 }
 
-pub(super) struct Remote {
-    /// Of ACP, over WebSocket.
-    url: Url,
-    source: Source,
-    /// The last token, until it is refused.
-    token: Option<String>,
+#[derive(clap::Args)]
+pub(super) struct Login {
+    /// A shell command that prints a token; it is run again when the token expires [default: the
+    /// token in ACPGATE_TOKEN, or none for your own gateway on this machine]
+    #[arg(long, value_name = "COMMAND", global = true)]
+    token_command: Option<String>,
 }
 
+#[derive(Clone)]
+pub(super) struct Remote {
+    /// Of ACP, over WebSocket.
+    pub(super) url: Url,
+    source: Source,
+    /// The last token, until it is refused.
+    token: Arc<Mutex<Option<String>>>,
+}
+
+#[derive(Clone)]
 enum Source {
     Fixed(String),
     Command(String),
@@ -59,18 +70,30 @@ enum Source {
     Local,
 }
 
-/// Why there is no socket.
+/// Why there is no socket, or no answer.
 pub(super) enum Failure {
     /// The gateway, or whatever stands before it, has said no.
     Refused(anyhow::Error),
+    /// The same, to a token that a new one may replace.
+    Expired(anyhow::Error),
     /// No later try can go better.
     Final(anyhow::Error),
     Passing(anyhow::Error),
 }
 
+impl Failure {
+    pub(super) fn into_error(self) -> anyhow::Error {
+        let (Self::Refused(error)
+        | Self::Expired(error)
+        | Self::Final(error)
+        | Self::Passing(error)) = self;
+        error
+    }
+}
+
 impl Remote {
     /// With no `url`, it is the gateway that this user has started last.
-    pub(super) fn find(url: Option<Url>, options: &Options) -> Result<Self> {
+    pub(super) fn find(url: Option<Url>, agent: Option<&str>, login: &Login) -> Result<Self> {
         let url = url.or_else(|| Some(directory::running().into_iter().next()?.url));
         let mut url = url.context("none of your gateways runs on this machine; start one with `acpgate serve`, or set ACPGATE_URL")?;
         let scheme = match url.scheme() {
@@ -85,24 +108,23 @@ impl Remote {
 
         let mut path: Vec<_> = url.path().split('/').filter(|part| !part.is_empty()).collect();
         path.pop_if(|last| *last == "acp");
-        if let ([.., "agents", _], Some(_)) = (&path[..], &options.agent) {
+        if let ([.., "agents", _], Some(_)) = (&path[..], agent) {
             path.truncate(path.len() - 2);
         }
-        path.extend(options.agent.iter().flat_map(|agent| ["agents", agent]).chain(["acp"]));
+        path.extend(agent.into_iter().flat_map(|agent| ["agents", agent]).chain(["acp"]));
         url.set_path(&path.join("/"));
 
         let fixed = std::env::var("ACPGATE_TOKEN").ok().filter(|token| !token.trim().is_empty());
-        let source =
-            options.token_command.clone().map(Source::Command).or(fixed.map(Source::Fixed));
+        let source = login.token_command.clone().map(Source::Command).or(fixed.map(Source::Fixed));
         ensure!(
             source.is_some() || directory::running().iter().any(|entry| entry.serves(&url)),
             "no gateway of yours runs at {}, so set ACPGATE_TOKEN or give --token-command",
             &url[Position::BeforeHost..Position::AfterPort]
         );
-        Ok(Self { url, source: source.unwrap_or(Source::Local), token: None })
+        Ok(Self { url, source: source.unwrap_or(Source::Local), token: Arc::default() })
     }
 
-    pub(super) async fn dial(&mut self) -> Result<Socket, Failure> {
+    pub(super) async fn dial(&self) -> Result<Socket, Failure> {
         let token = self.token().await.map_err(Failure::Refused)?;
         let dialled = timeout(DIAL_TIMEOUT, self.open(token))
             .await
@@ -116,10 +138,15 @@ impl Remote {
             }
             Err(error) => return Err(Failure::Passing(anyhow!("cannot reach {place}: {error}"))),
         };
-        let detail = response.headers().get(edge::ERROR).and_then(|detail| detail.to_str().ok());
+        Err(self.failure(place, response.status(), response.headers()))
+    }
+
+    /// What to make of an answer that is no success.
+    pub(super) fn failure(&self, place: &str, status: StatusCode, headers: &HeaderMap) -> Failure {
+        let detail = headers.get(edge::ERROR).and_then(|detail| detail.to_str().ok());
         let detail = detail.map(|detail| format!(": {detail}")).unwrap_or_default();
-        let error = anyhow!("{place} answered {}{detail}", response.status());
-        Err(match (response.status(), &self.source) {
+        let error = anyhow!("{place} answered {status}{detail}");
+        match (status, &self.source) {
             (StatusCode::UNAUTHORIZED, Source::Fixed(_)) => {
                 Failure::Final(anyhow!("{error}. To renew tokens, use --token-command"))
             }
@@ -127,19 +154,27 @@ impl Remote {
                 Failure::Passing(error)
             }
             _ => {
-                self.token = None;
-                Failure::Refused(error)
+                self.token.lock().take();
+                if status == StatusCode::UNAUTHORIZED {
+                    Failure::Expired(error)
+                } else {
+                    Failure::Refused(error)
+                }
             }
-        })
+        }
+    }
+
+    /// `localhost` may have another address too, at which someone else listens.
+    pub(super) fn own_address(&self) -> Option<SocketAddr> {
+        directory::address(&self.url).filter(|_| matches!(self.source, Source::Local))
     }
 
     async fn open(&self, token: HeaderValue) -> Result<Socket, SocketError> {
         let mut request = self.url.as_str().into_client_request()?;
         request.headers_mut().insert(header::AUTHORIZATION, token);
-        let stream = match (&self.source, directory::address(&self.url)) {
-            // `localhost` may have another address too, at which someone else listens.
-            (Source::Local, Some(address)) => TcpStream::connect(address).await?,
-            _ => {
+        let stream = match self.own_address() {
+            Some(address) => TcpStream::connect(address).await?,
+            None => {
                 let (host, port) = (
                     &self.url[Position::BeforeHost..Position::AfterHost],
                     self.url.port_or_known_default(),
@@ -156,10 +191,14 @@ impl Remote {
         Ok(client_async_tls_with_config(request, Box::pin(stream), Some(config), None).await?.0)
     }
 
-    async fn token(&mut self) -> Result<HeaderValue> {
-        let token = match (&self.source, &self.token) {
+    pub(super) async fn token(&self) -> Result<HeaderValue> {
+        let last = self.token.lock().clone();
+        let token = match (&self.source, &last) {
             (Source::Fixed(token), _) | (Source::Command(_), Some(token)) => token.clone(),
-            (Source::Command(command), None) => self.token.insert(run(command).await?).clone(),
+            (Source::Command(command), None) => {
+                let token = run(command).await?;
+                self.token.lock().insert(token).clone()
+            }
             // Each time, since anyone can take the port of a gateway that has stopped.
             (Source::Local, _) => {
                 let entry = directory::running().into_iter().find(|entry| entry.serves(&self.url));

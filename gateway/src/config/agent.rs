@@ -5,7 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use acpgate_runtime::settings::{
-    AgentSpec, Asking, Hosts, Lifecycle, Mount, Permissions, Resources,
+    AgentSpec, Asking, Briefing, HostFolder, Hosts, Lifecycle, Mount, Permissions, RemoteServer,
+    Resources,
 };
 use acpgate_runtime::{BackendKind, HOME, egress_url};
 use anyhow::{Error, Result, anyhow};
@@ -14,9 +15,10 @@ use serde::Deserialize;
 use toml::Table;
 use url::Url;
 
+use super::egress;
+use super::program::Program;
 use super::secret::{Secret, Text};
 use super::source::Source;
-use super::{egress, program};
 use crate::egress::{
     AgentRules, Api, Auth, MODEL_PATH, ModelRoute, NamedRoute, Outbound, Upstream,
 };
@@ -59,6 +61,12 @@ pub(super) struct AgentTable {
     /// By their path within the home folder.
     files: BTreeMap<String, HomeFile>,
     mounts: Vec<Mount>,
+    workspace: Option<HostFolder>,
+    /// Those on which the agent itself listens.
+    ports: Vec<u16>,
+    instructions: Option<String>,
+    model: Option<String>,
+    mcp_servers: Vec<RemoteServer>,
     memory: Option<ByteSize>,
     cpus: Option<f64>,
     processes: Option<std::num::NonZeroU32>,
@@ -104,6 +112,7 @@ pub(super) struct Shared<'a> {
     pub(super) permissions: &'a Permissions,
     pub(super) routes: &'a BTreeMap<String, Arc<NamedRoute>>,
     pub(super) outbound: &'a Outbound,
+    pub(super) program: &'a Program,
 }
 
 impl AgentTable {
@@ -161,14 +170,30 @@ impl AgentTable {
         });
         let routes: Vec<_> = routes.collect::<Result<_>>()?;
         let mut spec = AgentSpec::new(name, image.unwrap_or_default(), self.command);
-        for mut mount in self.mounts {
+        let find = |key, path: &Path| {
+            let path = shared.source.resolve(path);
+            path.canonicalize()
+                .map_err(|why| error(key, &format_args!("{}: {why}", path.display())))
+        };
+        for mount in self.mounts {
             require(mount.target.is_absolute(), "mounts", "a target must be an absolute path")?;
-            let source = shared.source.resolve(&mount.source);
-            mount.source = source
-                .canonicalize()
-                .map_err(|why| error("mounts", &format_args!("{}: {why}", source.display())))?;
-            spec.mounts.push(mount);
+            spec.mounts.push(Mount { source: find("mounts", &mount.source)?, ..mount });
         }
+        if let Some(folder) = self.workspace {
+            let source = find("workspace", &folder.source)?;
+            require(source.is_dir(), "workspace", "its source must be a folder")?;
+            require(
+                !shared.program.lies_within(&source),
+                "workspace",
+                "it holds data_dir, and with that every tenant's sessions",
+            )?;
+            spec.workspace = Some(HostFolder { source, ..folder });
+        }
+        spec.ports = self
+            .ports
+            .into_iter()
+            .chain(self.url.as_ref().and_then(Url::port_or_known_default))
+            .collect();
         if let Some(url) = &self.url {
             let is_inside = matches!(url.host_str(), Some("127.0.0.1" | "localhost" | "[::1]"));
             require(
@@ -179,10 +204,10 @@ impl AgentTable {
             spec.command
                 .splice(..0, [OWN_PROGRAM, "relay-agent", url.as_str(), "--"].map(String::from));
         }
+        spec.own_program = Program::command();
+        spec.mounts.push(shared.program.mount());
         if spec.command[0] == OWN_PROGRAM {
-            let (command, mounts) = program::own_program()?;
-            spec.command.splice(..1, command);
-            spec.mounts.extend(mounts);
+            spec.command.splice(..1, spec.own_program.clone());
         }
 
         egress::equip(
@@ -210,12 +235,23 @@ impl AgentTable {
             Some(key) => format!("check the key in {key} (agents.{name}.api_key)"),
             None => format!("it has no key, so set agents.{name}.api_key"),
         };
+        let takes_mcp_servers = self.takes_mcp_servers.unwrap_or(true);
+        require(
+            takes_mcp_servers || self.mcp_servers.is_empty(),
+            "mcp_servers",
+            "this agent cannot use them",
+        )?;
         let spec = AgentSpec {
             npm,
             resources,
             warm: self.warm.unwrap_or(1),
             pass_meta: self.pass_meta,
-            takes_mcp_servers: self.takes_mcp_servers.unwrap_or(true),
+            takes_mcp_servers,
+            briefing: Briefing {
+                instructions: self.instructions,
+                model: self.model,
+                mcp_servers: self.mcp_servers,
+            },
             lifecycle: self.lifecycle,
             permissions: shared.permissions.clone(),
             asking: self.asking,

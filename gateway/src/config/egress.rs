@@ -35,6 +35,7 @@ pub(super) struct EgressTable {
     proxy: Option<Text>,
     no_proxy: Hosts,
     ca_file: Option<PathBuf>,
+    pub(super) webhook_hosts: Hosts,
 }
 
 #[derive(Deserialize)]

@@ -3,6 +3,7 @@
 mod agent;
 mod egress;
 mod install;
+mod previews;
 mod program;
 mod secret;
 mod source;
@@ -30,6 +31,9 @@ use url::Url;
 use agent::{AgentTable, PRESETS, Shared};
 use egress::{EgressTable, RouteTable};
 use install::InstallTable;
+pub(crate) use previews::PreviewDomain;
+use previews::PreviewsTable;
+use program::Program;
 pub(crate) use secret::Key;
 use source::Source;
 pub(crate) use source::read_text;
@@ -52,6 +56,8 @@ pub(crate) struct Config {
     pub(crate) tls: Option<Arc<CertifiedKey>>,
     pub(crate) keepalive: Duration,
     pub(crate) data_dir: PathBuf,
+    pub(crate) program: Program,
+    pub(crate) previews: Option<PreviewDomain>,
     pub(crate) backend: BackendChoice,
     pub(crate) limits: Limits,
     pub(crate) offering: Offering,
@@ -76,6 +82,7 @@ struct File {
     auth: Auth,
     egress: EgressTable,
     install: InstallTable,
+    previews: PreviewsTable,
     routes: BTreeMap<String, RouteTable>,
     tenants: BTreeMap<String, TenantTable>,
     sandbox: Sandbox,
@@ -98,6 +105,7 @@ impl Default for File {
             auth: Auth::default(),
             egress: EgressTable::default(),
             install: InstallTable::default(),
+            previews: PreviewsTable::default(),
             routes: BTreeMap::new(),
             tenants: BTreeMap::new(),
             sandbox: Sandbox::default(),
@@ -173,7 +181,10 @@ impl Config {
             .iter()
             .map(|(name, route)| Ok((name.clone(), route.resolve(name, &source)?.into())));
         let routes = &routes.collect::<Result<_>>()?;
+        let data_dir = file.data_dir(&source)?;
+        let program = Program::within(&data_dir)?;
         let shared = Shared {
+            program: &program,
             source: &source,
             lifecycle,
             backend,
@@ -213,9 +224,16 @@ impl Config {
             agent_rules.insert(name, rules);
         }
         let installer = (sources.registry.clone(), file.install.allow_hosts.clone());
-        let mut egress =
-            Rules { outbound, installer, agents: agent_rules, tenant_secrets: HashMap::new() };
+        let mut egress = Rules {
+            outbound,
+            installer,
+            agents: agent_rules,
+            webhook_hosts: file.egress.webhook_hosts,
+            tenant_secrets: HashMap::new(),
+        };
+        let mut webhooks = BTreeMap::new();
         for (name, tenant) in &file.tenants {
+            webhooks.extend(tenant.webhook(name, &source)?.map(|webhook| (name.clone(), webhook)));
             egress.tenant_secrets.extend(tenant.resolve(name, &egress, &source)?);
         }
 
@@ -230,7 +248,9 @@ impl Config {
             listen: file.listen,
             tls: file.tls.as_ref().map(|tls| tls.load(&source)).transpose()?.map(Arc::new),
             keepalive: file.keepalive,
-            data_dir: file.data_dir(&source)?,
+            data_dir,
+            program,
+            previews: file.previews.url,
             backend: BackendChoice { kind: backend, runtime: file.sandbox.runtime },
             limits: file.limits,
             default_agent,
@@ -246,6 +266,7 @@ impl Config {
                 max_agents: file.sandbox.max_agents.get(),
                 sources,
                 retention: file.lifecycle.retention,
+                webhooks,
                 tenants: file
                     .tenants
                     .into_iter()

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 
 use acpgate_runtime::Purpose;
-use acpgate_runtime::settings::{Layer, TenantSettings};
+use acpgate_runtime::settings::{Layer, TenantSettings, Webhook};
 use anyhow::Result;
+use secrecy::ExposeSecret;
 use serde::Deserialize;
 
 use super::secret::{Key, Secret};
 use super::source::Source;
-use crate::egress::Rules;
+use crate::egress::{Rules, webhooks};
 
 #[derive(Deserialize)]
 pub(super) struct TenantTable {
@@ -17,11 +18,31 @@ pub(super) struct TenantTable {
     model_keys: BTreeMap<String, Secret>,
     #[serde(default)]
     credentials: BTreeMap<String, Secret>,
+    webhook: Option<WebhookTable>,
     #[serde(flatten)]
     pub(super) settings: Layer,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WebhookTable {
+    url: String,
+    secret: Secret,
+}
+
 impl TenantTable {
+    pub(super) fn webhook(&self, name: &str, source: &Source) -> Result<Option<Webhook>> {
+        let Some(WebhookTable { url, secret }) =
+            self.webhook.as_ref().filter(|_| source.needs_keys)
+        else {
+            return Ok(None);
+        };
+        let checked = secret.read(source).and_then(|secret| {
+            webhooks::checked(url, secret.expose_secret()).map_err(anyhow::Error::msg)
+        });
+        checked.map(Some).map_err(|problem| source.error(&["tenants", name, "webhook"], problem))
+    }
+
     /// Checks it, and returns its secrets.
     pub(super) fn resolve(
         &self,

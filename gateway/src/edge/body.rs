@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use acpgate_runtime::{Caller, Context, Error, Reason, Share};
+use bytes::Bytes;
+use bytesize::ByteSize;
 use http::header;
 use pingora::protocols::http::ServerSession;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout};
 
 use super::Edge;
 
@@ -13,7 +15,66 @@ use super::Edge;
 pub(crate) const MESSAGE_TIMEOUT: Duration = Duration::from_secs(300);
 /// A body has `headers_timeout`, and a second more for each this many bytes of it that have come.
 const SLOWEST_RATE: u32 = 16 * 1024;
-const MAX_SMALL: usize = 256 * 1024;
+const MAX_SMALL: ByteSize = ByteSize::kib(256);
+const TOO_SLOW: &str = "the body came too slowly";
+
+/// A body, piece by piece.
+pub(super) struct Reader<'a> {
+    http: &'a mut ServerSession,
+    limit: ByteSize,
+    received: u64,
+    /// Only time that is spent waiting for the client counts against it.
+    patience: Duration,
+    /// The client waits to be told to send it.
+    is_held_back: bool,
+}
+
+impl<'a> Reader<'a> {
+    pub(super) fn new(
+        edge: &Edge,
+        http: &'a mut ServerSession,
+        limit: ByteSize,
+    ) -> Result<Self, Error> {
+        let declared = str::from_utf8(http.get_header_bytes(header::CONTENT_LENGTH))
+            .ok()
+            .and_then(|length| length.parse().ok());
+        let is_held_back =
+            http.get_header_bytes(header::EXPECT).eq_ignore_ascii_case(b"100-continue");
+        let reader = Self {
+            http,
+            limit,
+            received: 0,
+            patience: edge.runtime.limits().headers_timeout,
+            is_held_back,
+        };
+        reader.check(declared.unwrap_or(0)).map(|()| reader)
+    }
+
+    pub(super) async fn next(&mut self) -> Result<Option<Bytes>, Error> {
+        let cut = "the body was cut short";
+        if std::mem::take(&mut self.is_held_back) {
+            self.http.write_continue_response().await.or_fail(Reason::InvalidRequest, cut)?;
+        }
+        let began = Instant::now();
+        let piece = timeout(self.patience, self.http.read_request_body()).await;
+        let piece = piece
+            .or_fail(Reason::InvalidRequest, TOO_SLOW)?
+            .or_fail(Reason::InvalidRequest, cut)?;
+        let size = piece.as_ref().map_or(0, Bytes::len) as u64;
+        self.patience = self.patience.saturating_sub(began.elapsed())
+            + Duration::from_secs(size) / SLOWEST_RATE;
+        self.received += size;
+        self.check(self.received).map(|()| piece)
+    }
+
+    fn check(&self, size: u64) -> Result<(), Error> {
+        let too_large = || {
+            Reason::MessageTooLarge
+                .because(format!("this request's body may take up to {}", self.limit))
+        };
+        if size > self.limit.as_u64() { Err(too_large()) } else { Ok(()) }
+    }
+}
 
 pub(super) async fn read_message(
     edge: &Edge,
@@ -21,53 +82,42 @@ pub(super) async fn read_message(
     caller: &Caller,
 ) -> Result<(Vec<u8>, Share), Error> {
     let limits = edge.runtime.limits();
-    read(edge, http, caller, limits.max_read(), || limits.message_too_large()).await
+    read_whole(edge, http, caller, ByteSize(limits.max_read() as u64)).await.map_err(|error| {
+        match error.reason {
+            Reason::MessageTooLarge => limits.message_too_large(),
+            _ => error,
+        }
+    })
 }
 
-/// For JSON that may come from a file, so a byte order mark is taken off.
 pub(super) async fn read_small(
     edge: &Edge,
     http: &mut ServerSession,
     caller: &Caller,
 ) -> Result<(Vec<u8>, Share), Error> {
-    let too_large =
-        || Reason::MessageTooLarge.because("this request's body may take up to 256 KiB");
-    let (body, share) = read(edge, http, caller, MAX_SMALL, too_large).await?;
-    Ok((body.strip_prefix("\u{feff}".as_bytes()).map(Vec::from).unwrap_or(body), share))
+    let (body, share) = read_whole(edge, http, caller, MAX_SMALL).await?;
+    Ok((without_bom(&body).into(), share))
 }
 
-async fn read(
+/// For JSON that may come from a file.
+pub(super) fn without_bom(body: &[u8]) -> &[u8] {
+    body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)
+}
+
+async fn read_whole(
     edge: &Edge,
     http: &mut ServerSession,
     caller: &Caller,
-    limit: usize,
-    too_large: impl Fn() -> Error,
+    limit: ByteSize,
 ) -> Result<(Vec<u8>, Share), Error> {
-    let check = |size: usize| if size > limit { Err(too_large()) } else { Ok(()) };
-    let declared = str::from_utf8(http.get_header_bytes(header::CONTENT_LENGTH))
-        .ok()
-        .and_then(|length| length.parse().ok());
-    check(declared.unwrap_or(0))?;
-
-    let cut = "the body was cut short";
-    if http.get_header_bytes(header::EXPECT).eq_ignore_ascii_case(b"100-continue") {
-        http.write_continue_response().await.or_fail(Reason::InvalidRequest, cut)?;
-    }
+    let (mut reader, budget) =
+        (Reader::new(edge, http, limit)?, edge.runtime.budget(caller.owner()));
     let (mut body, mut share, began) = (Vec::new(), Share::default(), Instant::now());
-    let (budget, patience) =
-        (edge.runtime.budget(caller.owner()), edge.runtime.limits().headers_timeout);
-    loop {
-        let earned = Duration::from_secs(body.len() as u64) / SLOWEST_RATE;
-        let piece =
-            timeout_at(began + MESSAGE_TIMEOUT.min(patience + earned), http.read_request_body())
-                .await;
-        let piece = piece.or_fail(Reason::InvalidRequest, "the body came too slowly")?;
-        let Some(piece) = piece.or_fail(Reason::InvalidRequest, cut)? else {
-            // The token may have been revoked while the body came.
-            return caller.check().map(|()| (body, share));
-        };
-        check(body.len() + piece.len())?;
+    while let Some(piece) = reader.next().await? {
+        reader.patience = reader.patience.min(MESSAGE_TIMEOUT.saturating_sub(began.elapsed()));
         budget.grow(&mut share, body.len() + piece.len())?;
         body.extend_from_slice(&piece);
     }
+    // The token may have been revoked while the body came.
+    caller.check().map(|()| (body, share))
 }

@@ -6,8 +6,7 @@ use pingora::http::RequestHeader;
 
 use super::respond::Response;
 
-const REQUEST_HEADERS: &str =
-    "authorization, content-type, acp-connection-id, acp-session-id, last-event-id";
+const REQUEST_HEADERS: &str = "authorization, content-type, acp-connection-id, acp-session-id, last-event-id, idempotency-key";
 const RESPONSE_HEADERS: &str = "acp-connection-id, acpgate-error, retry-after";
 
 /// The origin of a page that has called from elsewhere, and may.
@@ -19,11 +18,7 @@ impl Cors {
     pub(super) fn check(request: &RequestHeader, allowed: &[String]) -> Result<Self, Error> {
         let Some(origin) = request.headers.get(header::ORIGIN) else { return Ok(Self(None)) };
         let text = origin.to_str().unwrap_or_default();
-        let host = request
-            .uri
-            .authority()
-            .map(|host| host.as_str())
-            .or_else(|| request.headers.get(header::HOST)?.to_str().ok());
+        let host = super::head::host(request);
         if allowed.iter().any(|known| known == text) {
             Ok(Self(Some(origin.clone())))
         } else if text.split_once("://").is_some_and(|(_, place)| Some(place) == host) {

@@ -4,9 +4,14 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::task::Poll;
 
+use acpgate_runtime::Reason;
 use bytesize::ByteSize;
+use http::StatusCode;
 use pingora::ErrorType;
+use pingora::http::RequestHeader;
 use pingora::protocols::http::ServerSession;
+
+use super::respond::Refusal;
 
 pub(super) const TOO_LARGE: ErrorType = ErrorType::HTTPStatus(431);
 /// The kernel's count includes a handshake, and the framing of TLS.
@@ -38,4 +43,23 @@ pub(super) async fn read(
         ready => ready,
     })
     .await
+}
+
+/// With its port, if it has one.
+pub(super) fn host(request: &RequestHeader) -> Option<&str> {
+    request
+        .uri
+        .authority()
+        .map(|host| host.as_str())
+        .or_else(|| request.headers.get(http::header::HOST)?.to_str().ok())
+}
+
+pub(super) fn check_size(request: &RequestHeader, limit: ByteSize) -> Result<(), Refusal> {
+    let size: usize =
+        request.headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 4).sum();
+    if (request.raw_path().len() + size) as u64 > limit.as_u64() {
+        let error = Reason::MessageTooLarge.because(format!("headers may take up to {limit}"));
+        return Err(Refusal::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, error));
+    }
+    Ok(())
 }

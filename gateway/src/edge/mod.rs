@@ -1,10 +1,12 @@
 //! The edge: Pingora's listener, and the life of its connections.
 
-mod api;
 mod body;
 mod cors;
+mod feed;
 mod head;
+mod preview;
 mod respond;
+mod rest;
 mod routes;
 mod streamable;
 mod websocket;
@@ -14,7 +16,7 @@ use std::os::fd::IntoRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use acpgate_runtime::Runtime;
+use acpgate_runtime::{Error, Reason, Runtime};
 use async_trait::async_trait;
 use dashmap::DashSet;
 use pingora::apps::{
@@ -40,10 +42,10 @@ pub(crate) use body::MESSAGE_TIMEOUT;
 use cors::Cors;
 pub(crate) use respond::{ERROR, status_of};
 use respond::{Refusal, Response};
-pub(crate) use routes::ROUTES;
+pub(crate) use routes::routes;
 use streamable::Connections;
 
-use crate::auth::{Tickets, Tokens};
+use crate::auth::{Principal, Tickets, Tokens};
 use crate::config::Live;
 
 /// How long a connection may wait for its next request. A balancer should give up first, at 60 s.
@@ -63,6 +65,8 @@ pub(crate) struct Edge {
     tokens: Tokens,
     tickets: Tickets,
     live: Live,
+    /// The port that it listens on.
+    port: u16,
     /// The peers whose connections have not sent a request yet.
     silent: DashSet<SocketAddr>,
     connections: Connections,
@@ -77,6 +81,8 @@ enum Outcome {
     Respond(Response),
     WebSocket(Box<websocket::Upgrade>),
     Events(Box<streamable::Events>),
+    Feed(Box<feed::Feed>, Principal),
+    Preview(Box<preview::Passage>),
 }
 
 /// Marks an HTTP/1 connection that has served a request.
@@ -98,6 +104,7 @@ impl Edge {
             tokens,
             tickets: Tickets::default(),
             live: live.clone(),
+            port: listener.local_addr()?.port(),
             silent: DashSet::new(),
             connections: Connections::default(),
             options,
@@ -142,6 +149,38 @@ impl Edge {
         timeout(FLUSH_TIMEOUT, self.streams.wait()).await.ok();
     }
 
+    async fn decide(&self, http: &mut ServerSession, cors: &mut Cors) -> Result<Outcome, Refusal> {
+        head::check_size(http.req_header(), self.runtime.limits().headers)?;
+        if let Some(origin) = self.preview_origin(http.req_header()) {
+            return Ok(Box::pin(self.admit_preview(http, origin)).await?);
+        }
+        *cors = Cors::check(http.req_header(), &self.live.load().allowed_origins)?;
+        match cors.preflight(http.req_header()) {
+            Some(preflight) => Ok(preflight.into()),
+            None => self.route(http).await,
+        }
+    }
+
+    /// Waits until what `principal` has under way must end.
+    async fn until_cut(&self, principal: &Principal) -> Error {
+        tokio::select! {
+            why = principal.ended() => Reason::Unauthorized.because(why),
+            () = self.stopping.cancelled() => Error::shutting_down(),
+        }
+    }
+
+    /// Unset if the response was not written whole.
+    async fn stream(
+        &self,
+        principal: &Principal,
+        writing: impl Future<Output = pingora::Result<()>>,
+    ) -> Option<()> {
+        tokio::select! {
+            written = writing => written.ok(),
+            _ = self.until_cut(principal) => None,
+        }
+    }
+
     /// The longest silence on a stream.
     fn keepalive(&self) -> Duration {
         self.live.load().keepalive
@@ -178,17 +217,19 @@ impl HttpServerApp for Edge {
             http.set_keepalive(Some(IDLE_TIMEOUT.as_secs()));
         }
 
-        let cors = Cors::check(http.req_header(), &self.live.load().allowed_origins);
-        let outcome = match cors.as_ref().map(|cors| cors.preflight(http.req_header())) {
-            Ok(None) => self.route(&mut http).await,
-            Ok(Some(preflight)) => Ok(preflight.into()),
-            Err(error) => Err(Refusal::from(error.clone())),
-        };
-        let cors = cors.unwrap_or_default();
+        let mut cors = Cors::default();
+        let outcome = self.decide(&mut http, &mut cors).await;
         match outcome.unwrap_or_else(|refusal| refusal.into_response().into()) {
             Outcome::Respond(response) => cors.open(response).send(&mut http).await.ok()?,
             Outcome::Events(events) => {
                 self.streams.track_future(events.serve(self, &cors, &mut http)).await.ok()?
+            }
+            Outcome::Feed(feed, principal) => {
+                self.stream(&principal, Box::pin(feed.serve(&cors, &mut http))).await?
+            }
+            Outcome::Preview(passage) => {
+                let principal = passage.principal.clone();
+                self.stream(&principal, Box::pin(passage.serve(&mut http))).await?
             }
             Outcome::WebSocket(upgrade) => {
                 return upgrade.take_over(self, http).await.ok().and(None);

@@ -2,13 +2,18 @@
 
 use acpgate_runtime::{Error, Reason};
 use bytes::Bytes;
-use http::{HeaderName, Method, StatusCode, header};
+use http::{HeaderName, Method, StatusCode, Version, header};
 use pingora::http::ResponseHeader;
 use pingora::protocols::http::{HttpTask, ServerSession};
-use serde_json::json;
+use schemars::JsonSchema;
+use serde::Serialize;
 
 /// Repeats a problem's detail, since WebSocket clients seldom show the body of a refusal.
 pub(crate) const ERROR: HeaderName = HeaderName::from_static("acpgate-error");
+
+pub(super) const PROBLEM: &str = "application/problem+json";
+pub(super) const EVENT_STREAM: &str = "text/event-stream";
+pub(super) const KEEPALIVE: &[u8] = b": keepalive\n\n";
 
 pub(super) struct Response {
     status: StatusCode,
@@ -25,10 +30,18 @@ impl Response {
         Self::empty(StatusCode::OK).body("text/plain; charset=utf-8", body)
     }
 
-    pub(super) fn json(status: StatusCode, body: &serde_json::Value) -> Self {
+    pub(super) fn json(status: StatusCode, body: &impl Serialize) -> Self {
         Self::empty(status)
-            .body("application/json", body.to_string())
+            .body("application/json", to_json(body))
             .header(header::CACHE_CONTROL, "no-store")
+    }
+
+    /// The head of one whose body is written as it comes.
+    pub(super) fn stream(content_type: &str) -> Self {
+        Self::empty(StatusCode::OK)
+            .body(content_type, "")
+            .header(header::CACHE_CONTROL, "no-cache, no-store, no-transform")
+            .header(HeaderName::from_static("x-accel-buffering"), "no")
     }
 
     pub(super) fn body(self, content_type: &str, body: impl Into<Bytes>) -> Self {
@@ -49,6 +62,14 @@ impl Response {
         Ok(head.into())
     }
 
+    pub(super) async fn send_head(self, http: &mut ServerSession) -> pingora::Result<()> {
+        let mut head = self.head()?;
+        if http.req_header().version == Version::HTTP_11 {
+            head.insert_header(header::TRANSFER_ENCODING, "chunked")?;
+        }
+        http.write_response_header(head).await
+    }
+
     pub(super) async fn send(self, http: &mut ServerSession) -> pingora::Result<()> {
         let mut head = self.head()?;
         if self.status != StatusCode::NO_CONTENT {
@@ -59,6 +80,26 @@ impl Response {
         parts.extend(has_body.then_some(HttpTask::Body(Some(self.body), true)));
         http.response_duplex_vec(parts).await.map(drop)
     }
+}
+
+fn to_json(body: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(body).expect("its keys are strings")
+}
+
+/// Ends a response in a way that leaves its connection unusable.
+pub(super) fn cut_short() -> Box<pingora::Error> {
+    pingora::Error::new_down(pingora::ErrorType::ConnectionClosed)
+}
+
+/// As RFC 9457 has it.
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Problem<'a> {
+    #[serde(rename = "type")]
+    kind: &'a str,
+    title: &'a str,
+    status: u16,
+    detail: &'a str,
+    reason: Reason,
 }
 
 /// An error, with the status to report it under.
@@ -86,16 +127,20 @@ impl Refusal {
         } else {
             tracing::debug!(status = status.as_u16(), reason = ?error.reason, %error, "refused a request");
         }
-        let problem = json!({
-            "type": "about:blank",
-            "title": status.canonical_reason(),
-            "status": status.as_u16(),
-            "detail": error.message,
-            "reason": error.reason,
-        });
+        let title = status.canonical_reason().unwrap_or_default();
+        let problem = Problem {
+            kind: "about:blank",
+            title,
+            status: status.as_u16(),
+            detail: &error.message,
+            reason: error.reason,
+        };
+        // Proxies refuse a long header.
+        let shown =
+            error.message.chars().take(512).map(|c| if c.is_ascii_graphic() { c } else { ' ' });
         let response = Response::empty(status)
-            .body("application/problem+json", problem.to_string())
-            .header(ERROR, error.message.replace(|c: char| !c.is_ascii_graphic(), " "));
+            .body(PROBLEM, to_json(&problem))
+            .header(ERROR, String::from_iter(shown).trim());
         match (status, error.retry_after) {
             (StatusCode::UNAUTHORIZED, _) => response.header(header::WWW_AUTHENTICATE, "Bearer"),
             (StatusCode::METHOD_NOT_ALLOWED, _) => {
@@ -127,7 +172,14 @@ pub(crate) fn status_of(reason: Reason) -> StatusCode {
         Reason::MessageTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         Reason::QuotaExceeded => StatusCode::TOO_MANY_REQUESTS,
         Reason::AtCapacity | Reason::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
-        Reason::Unreachable | Reason::AgentStartFailed => StatusCode::BAD_GATEWAY,
+        Reason::SetupFailed => StatusCode::UNPROCESSABLE_ENTITY,
+        Reason::RequestCancelled | Reason::ContextLost => StatusCode::CONFLICT,
+        Reason::Unreachable
+        | Reason::AgentStartFailed
+        | Reason::AgentExited
+        | Reason::AgentIncompatible
+        | Reason::AgentOutOfMemory
+        | Reason::AgentUnresponsive => StatusCode::BAD_GATEWAY,
         _ => StatusCode::INTERNAL_SERVER_ERROR,
     }
 }

@@ -1,95 +1,80 @@
 //! The table of routes, and the way from a request to its answer: check, authenticate, hand over.
 
-use acpgate_runtime::{Book, Error, Purpose, Reason};
+use acpgate_runtime::{Caller, Error, Reason};
 use http::{Method, StatusCode, header};
 use percent_encoding::percent_decode_str;
 use pingora::protocols::http::ServerSession;
 use tokio::time::timeout;
 
-use super::api::{self, Api};
 use super::respond::{Refusal, Response};
+use super::rest::{DOCUMENT, OPERATIONS, Operation};
 use super::{Edge, Outcome, READY_TIMEOUT, streamable, websocket};
 use crate::auth::Principal;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Route {
+enum Route {
     Health,
     Ready,
+    OpenApi,
     Acp,
-    Api(Api),
+    Rest(&'static Operation),
 }
 
-pub(crate) const ROUTES: &[(Method, &str, Route)] = {
-    use Api::*;
-    use Route::{Acp, Api as V1, Health, Ready};
-    &[
-        (Method::POST, "/agents/{agent}/acp", Acp),
-        (Method::GET, "/agents/{agent}/acp", Acp),
-        (Method::DELETE, "/agents/{agent}/acp", Acp),
-        (Method::POST, "/acp", Acp),
-        (Method::GET, "/acp", Acp),
-        (Method::DELETE, "/acp", Acp),
-        (Method::GET, "/healthz", Health),
-        (Method::GET, "/readyz", Ready),
-        (Method::GET, "/v1/agents", V1(Agents)),
-        (Method::GET, "/v1/agents/{agent}/options", V1(Options)),
-        (Method::POST, "/v1/tickets", V1(IssueTicket)),
-        (Method::DELETE, "/v1/sessions/{session}", V1(DeleteSession)),
-        (Method::GET, "/v1/sessions/{session}/logs", V1(Log)),
-        (Method::PUT, "/v1/sessions/{session}/credentials", V1(SetCredentials)),
-        (Method::GET, "/v1/sessions/{session}/shares", V1(Shares)),
-        (Method::POST, "/v1/sessions/{session}/shares", V1(Share)),
-        (Method::DELETE, "/v1/sessions/{session}/shares/{subject}", V1(Unshare)),
-        (Method::GET, "/v1/usage", V1(Ledger(Book::Usage))),
-        (Method::GET, "/v1/audit", V1(Ledger(Book::Audit))),
-        (Method::GET, "/v1/tenants", V1(Tenants)),
-        (Method::GET, "/v1/tenants/{tenant}", V1(Tenant)),
-        (Method::PUT, "/v1/tenants/{tenant}", V1(SetTenant)),
-        (Method::DELETE, "/v1/tenants/{tenant}", V1(DeleteTenant)),
-        (Method::PUT, "/v1/tenants/{tenant}/model-keys/{agent}", V1(SetSecret(Purpose::ModelKeys))),
-        (
-            Method::DELETE,
-            "/v1/tenants/{tenant}/model-keys/{agent}",
-            V1(RemoveSecret(Purpose::ModelKeys)),
-        ),
-        (
-            Method::PUT,
-            "/v1/tenants/{tenant}/credentials/{route}",
-            V1(SetSecret(Purpose::Credentials)),
-        ),
-        (
-            Method::DELETE,
-            "/v1/tenants/{tenant}/credentials/{route}",
-            V1(RemoveSecret(Purpose::Credentials)),
-        ),
-        (Method::POST, "/v1/tenants/{tenant}/revocations", V1(Revoke)),
-        (Method::DELETE, "/v1/tenants/{tenant}/revocations/{revocation}", V1(LiftRevocation)),
-    ]
-};
+static OWN_ROUTES: [(Method, &str, Route); 9] = [
+    (Method::POST, "/agents/{agent}/acp", Route::Acp),
+    (Method::GET, "/agents/{agent}/acp", Route::Acp),
+    (Method::DELETE, "/agents/{agent}/acp", Route::Acp),
+    (Method::POST, "/acp", Route::Acp),
+    (Method::GET, "/acp", Route::Acp),
+    (Method::DELETE, "/acp", Route::Acp),
+    (Method::GET, "/healthz", Route::Health),
+    (Method::GET, "/readyz", Route::Ready),
+    (Method::GET, "/openapi.json", Route::OpenApi),
+];
 
-/// What stands in the braces of `pattern`, if `path` fits it. A route has at most two.
+fn all() -> impl Iterator<Item = (&'static Method, &'static str, Route)> {
+    let own = OWN_ROUTES.iter().map(|(method, path, route)| (method, *path, *route));
+    own.chain(
+        OPERATIONS
+            .iter()
+            .map(|operation| (&operation.method, operation.path, Route::Rest(operation))),
+    )
+}
+
+/// The method and the path of each route.
+pub(crate) fn routes() -> impl Iterator<Item = String> {
+    all().map(|(method, path, _)| format!("{method} {path}"))
+}
+
+/// What stands in the braces of `pattern`, if `path` fits it. A route has at most two, and a last
+/// `{path}` takes all that is left.
 fn fit(pattern: &str, path: &str) -> Option<[String; 2]> {
-    let (mut steps, mut names) = (path.split('/'), <[String; 2]>::default());
+    let takes_rest = pattern.ends_with("{path}");
+    let mut steps =
+        path.splitn(if takes_rest { pattern.split('/').count() } else { usize::MAX }, '/');
+    let mut names = [""; 2];
     let mut places = names.iter_mut();
     for wanted in pattern.split('/') {
         match steps.next()? {
-            step if wanted.starts_with('{') && !step.is_empty() => {
-                *places.next()? = percent_decode_str(step).decode_utf8().ok()?.into()
+            step if wanted.starts_with('{') && (wanted == "{path}" || !step.is_empty()) => {
+                *places.next()? = step
             }
             step if step == wanted => {}
             _ => return None,
         }
     }
-    steps.next().is_none().then_some(names)
+    let [first, second] =
+        names.map(|name| percent_decode_str(name).decode_utf8().ok().map(String::from));
+    steps.next().is_none().then_some([first?, second?])
 }
 
 fn find(method: &Method, path: &str) -> Result<(Route, [String; 2]), Refusal> {
     let is_meant = |known: &Method, route: &Route| {
         known == method || (method == Method::HEAD && matches!(route, Route::Health | Route::Ready))
     };
-    let mut meant = ROUTES.iter().filter(|(known, _, route)| is_meant(known, route));
-    meant.find_map(|(_, pattern, route)| Some((*route, fit(pattern, path)?))).ok_or_else(|| {
-        let others = ROUTES.iter().filter(|(_, pattern, _)| fit(pattern, path).is_some());
+    let mut meant = all().filter(|(known, _, route)| is_meant(known, route));
+    meant.find_map(|(_, pattern, route)| Some((route, fit(pattern, path)?))).ok_or_else(|| {
+        let others = all().filter(|(_, pattern, _)| fit(pattern, path).is_some());
         match Vec::from_iter(others.map(|(method, ..)| method.as_str())).join(", ") {
             allowed if allowed.is_empty() => Reason::NotFound.because("no such path").into(),
             allowed => Refusal::wrong_method(allowed),
@@ -99,17 +84,12 @@ fn find(method: &Method, path: &str) -> Result<(Route, [String; 2]), Refusal> {
 
 impl Edge {
     pub(super) async fn route(&self, http: &mut ServerSession) -> Result<Outcome, Refusal> {
-        let (request, limit) = (http.req_header(), self.runtime.limits().headers);
-        let size: usize =
-            request.headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 4).sum();
-        if (request.raw_path().len() + size) as u64 > limit.as_u64() {
-            let error = Reason::MessageTooLarge.because(format!("headers may take up to {limit}"));
-            return Err(Refusal::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, error));
-        }
+        let request = http.req_header();
         let found = find(&request.method, request.uri.path());
         match found {
             Ok((Route::Health, _)) => return Ok(Response::text("ok\n").into()),
             Ok((Route::Ready, _)) => return Box::pin(self.ready()).await,
+            Ok((Route::OpenApi, _)) => return Ok(Response::json(StatusCode::OK, &*DOCUMENT).into()),
             _ => {}
         }
 
@@ -128,17 +108,12 @@ impl Edge {
         {
             principal.caller.pace().await?;
         }
-        if let Route::Api(api) = route {
-            return Ok(Box::pin(api::serve(self, api, http, principal, [&first, &second]))
-                .await?
-                .into());
+        if let Route::Rest(operation) = route {
+            return Ok(operation.serve(self, http, &principal, [&first, &second]).await?);
         }
 
-        let agent = Some(first)
-            .filter(|name| !name.is_empty())
-            .or_else(|| self.live.load().default_agent.clone());
-        let agent = agent
-            .ok_or_else(|| self.runtime.no_agent(&principal.caller, "there is no default agent"))?;
+        let agent =
+            self.agent_or_default(&principal.caller, Some(first).filter(|name| !name.is_empty()))?;
         match http.req_header().method {
             _ if is_socket => websocket::accept(self, http, principal, &agent),
             Method::GET => streamable::get(self, http, principal, &agent).await,
@@ -147,6 +122,15 @@ impl Edge {
             }
             _ => streamable::delete(self, http, &principal, &agent).map(Outcome::from),
         }
+    }
+
+    pub(super) fn agent_or_default(
+        &self,
+        caller: &Caller,
+        named: Option<String>,
+    ) -> Result<String, Error> {
+        let agent = named.or_else(|| self.live.load().default_agent.clone());
+        agent.ok_or_else(|| self.runtime.no_agent(caller, "there is no default agent"))
     }
 
     /// A ticket opens a WebSocket, and nothing else.

@@ -11,6 +11,7 @@ mod proxy;
 mod route;
 mod tunnel;
 mod upstream;
+pub(crate) mod webhooks;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -49,6 +50,8 @@ pub(crate) struct Rules {
     /// What an install may reach: the registry, wherever that is, and these hosts.
     pub(crate) installer: (Url, Hosts),
     pub(crate) agents: HashMap<String, AgentRules>,
+    /// The private addresses that a webhook may have, if it is set through the API.
+    pub(crate) webhook_hosts: Hosts,
     /// By their tenant, and what they are for.
     pub(crate) tenant_secrets: HashMap<(String, Purpose, String), Key>,
 }
@@ -115,6 +118,16 @@ impl Rules {
         if !hosts.has(host, port) {
             return Err(Reason::Forbidden.because(format!("{host}:{port} is not in allow_hosts")));
         }
+        self.checked_way((&hosts, "allow_hosts"), host, port).await
+    }
+
+    /// The way to a host, unless it has a private address that is not in that setting.
+    async fn checked_way(
+        &self,
+        (hosts, setting): (&Hosts, &str),
+        host: &Host,
+        port: u16,
+    ) -> Result<Way, Error> {
         // Corporate proxies go by names, and often only they can resolve one. That is left to them
         // only for a name that is listed as it is.
         if hosts.names(host, port) && self.outbound.is_proxied(host, port) {
@@ -123,7 +136,7 @@ impl Rules {
         let found = outbound::resolve(host, port).await?;
         if found.iter().any(|address| !hosts.admits(address.ip(), port)) {
             return Err(Reason::Forbidden.because(format!(
-                "{host}:{port} has a private address, which is not in allow_hosts"
+                "{host}:{port} has a private address, which is not in {setting}"
             )));
         }
         self.outbound.way_to(host, port, Some(found)).await

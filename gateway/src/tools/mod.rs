@@ -61,6 +61,7 @@ pub(crate) fn run(common: Common, action: Option<Action>) -> Result<ExitCode> {
         let config = live.load_full();
         let (data_dir, (sender, streams)) =
             (DataDir::open(config.data_dir.clone())?, mpsc::channel(egress::BACKLOG));
+        config.program.install()?;
         tokio::spawn(egress::serve(streams, live, CancellationToken::new()));
         let (backend, limits, sources) =
             (config.backend.clone(), config.limits.clone(), config.offering.sources.clone());

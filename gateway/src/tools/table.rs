@@ -3,7 +3,7 @@
 use acpgate_runtime::install::{Item, Report};
 use serde_json::json;
 
-use crate::terminal::{inert, inert_line};
+use crate::terminal::{columns, inert, inert_line};
 
 /// The whole report also has the backend, and what each agent needs.
 pub(super) fn of(report: &Report, is_whole: bool) -> String {
@@ -13,18 +13,14 @@ pub(super) fn of(report: &Report, is_whole: bool) -> String {
         items.extend(found.needs.iter().filter(|_| is_whole).map(|need| ("  ", need)));
     }
     let head = ["NAME", "VERSION", "SOURCE", "STATE", "REMEDY"].map(String::from);
-    let rows = Vec::from_iter(
-        items.iter().map(|(indent, item)| (cells(indent, item), item.detail.as_deref())),
+    let rows = columns(
+        [head].into_iter().chain(items.iter().map(|(indent, item)| cells(indent, item))).collect(),
     );
-    let widths = [0, 1, 2, 3, 4]
-        .map(|at| rows.iter().map(|(cells, _)| cells[at].len()).fold(head[at].len(), usize::max));
+    let details = [None].into_iter().chain(items.iter().map(|(_, item)| item.detail.as_deref()));
 
     let mut text = String::new();
-    for (cells, detail) in [(head, None)].into_iter().chain(rows) {
-        let line = String::from_iter(
-            cells.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")),
-        );
-        text.extend([line.trim_end(), "\n"]);
+    for (line, detail) in rows.iter().zip(details) {
+        text.extend([line, "\n"]);
         text.extend(
             inert(detail.unwrap_or_default()).lines().flat_map(|line| ["    ", line, "\n"]),
         );

@@ -66,6 +66,9 @@ pub(crate) struct Gates {
 }
 
 impl Gates {
+    pub(crate) const ALL: Self =
+        Self { extensions: true, notices: true, compaction: true, forms: true, urls: true };
+
     pub(crate) fn of(client: &ClientCapabilities) -> Self {
         let (session, elicitation) = (client.session.as_ref(), client.elicitation.as_ref());
         Self {

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::{Frame, write};
-use crate::{CredentialChanges, Reason, Result, SessionId};
+use crate::{Reason, Result, SessionId};
 
 pub(crate) const NAME: &str = "acpgate";
 const MAX_KEY: usize = 256;
@@ -19,41 +20,44 @@ pub(crate) struct Asked {
     pub(crate) after: Option<u64>,
     /// For a prompt: it runs once, however often it is sent.
     pub(crate) turn_id: Option<String>,
-    /// For a new session: it is created once, however often that is asked.
-    pub(crate) idempotency_key: Option<String>,
-    /// For a new session. It is read apart, since the error for a wrong one would quote it.
-    credentials: Option<Box<RawValue>>,
+    /// It has no place in a prompt.
+    pub(crate) credentials: Option<IgnoredAny>,
+}
+
+/// The text of `_meta.acpgate`, if a request has that.
+pub(crate) fn of<'a>(frame: &'a Frame<&str>) -> Result<Option<&'a str>> {
+    #[derive(Deserialize)]
+    struct Params<'a> {
+        #[serde(borrow)]
+        _meta: Option<Meta<'a>>,
+    }
+    #[derive(Deserialize)]
+    struct Meta<'a> {
+        #[serde(borrow)]
+        acpgate: Option<&'a RawValue>,
+    }
+    if !frame.has_meta() {
+        return Ok(None);
+    }
+    Ok(frame.params::<Params>()?._meta.and_then(|meta| meta.acpgate).map(RawValue::get))
+}
+
+pub(crate) fn check_key(key: Option<&str>) -> Result<()> {
+    match key.is_none_or(|key| (1..=MAX_KEY).contains(&key.len())) {
+        true => Ok(()),
+        false => {
+            Err(Reason::InvalidParams.because("a turnId or an idempotencyKey takes 1 to 256 bytes"))
+        }
+    }
 }
 
 impl Asked {
-    pub(crate) fn credentials(&self) -> Result<Option<CredentialChanges>> {
-        self.credentials
-            .as_ref()
-            .map(|raw| CredentialChanges::read(raw.get().as_bytes()))
-            .transpose()
-    }
-
     pub(crate) fn read(frame: &Frame<&str>) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Params {
-            _meta: Option<Meta>,
-        }
-        #[derive(Deserialize)]
-        struct Meta {
-            acpgate: Option<Asked>,
-        }
-        if !frame.has_meta() {
-            return Ok(Self::default());
-        }
-        let asked =
-            frame.params::<Params>()?._meta.and_then(|meta| meta.acpgate).unwrap_or_default();
-        let keys = [&asked.turn_id, &asked.idempotency_key];
-        if keys.iter().copied().flatten().any(|key| !(1..=MAX_KEY).contains(&key.len())) {
-            return Err(
-                Reason::InvalidParams.because("a turnId or an idempotencyKey takes 1 to 256 bytes")
-            );
-        }
-        Ok(asked)
+        let asked: Self =
+            of(frame)?.map_or_else(|| Ok(Self::default()), serde_json::from_str).map_err(
+                |error| Reason::InvalidParams.because(format!("_meta.acpgate is wrong: {error}")),
+            )?;
+        check_key(asked.turn_id.as_deref()).map(|()| asked)
     }
 }
 

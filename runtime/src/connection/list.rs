@@ -1,10 +1,12 @@
 //! `session/list`, answered from the store.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 
 use crate::acp::schema::{ListSessionsResponse, SessionInfo};
 use crate::settings::AgentSpec;
-use crate::store::{Query, Store};
+use crate::store::{Listed, Query, Store, Summary};
 use crate::{Owner, Reason, Result, SessionId, ledger};
 
 const PAGE: usize = 100;
@@ -21,31 +23,40 @@ pub(super) async fn sessions(
     spec: &AgentSpec,
     params: Params,
 ) -> Result<ListSessionsResponse> {
-    let bad_cursor =
-        || Reason::InvalidParams.because("the cursor is not one that session/list gave");
-    let after =
-        params.cursor.map(|cursor| parse_cursor(&cursor).ok_or_else(bad_cursor)).transpose()?;
     let query = Query {
         owner: owner.clone(),
-        agent: spec.name.clone(),
+        is_for_tenant: false,
+        agent: Some(spec.name.clone()),
         cwd: params.cwd,
-        after,
+        metadata: BTreeMap::new(),
+        after: Cursor::read(params.cursor)?,
         limit: PAGE + 1,
     };
-
     let mut found = store.list(query).await?;
-    let next = (found.len() > PAGE)
-        .then(|| format!("{}-{}", found[PAGE - 1].updated_at, found[PAGE - 1].id));
+    let next = (found.len() > PAGE).then(|| Cursor::after(&found[PAGE - 1].summary));
     found.truncate(PAGE);
-    let sessions = found.into_iter().map(|session| {
-        SessionInfo::new(session.id.to_string(), session.cwd)
-            .title(session.title)
-            .updated_at(ledger::rfc3339(session.updated_at))
+    let sessions = found.into_iter().map(|Listed { summary, .. }| {
+        SessionInfo::new(summary.id.to_string(), summary.cwd)
+            .title(summary.title)
+            .updated_at(ledger::rfc3339(summary.updated_at))
     });
     Ok(ListSessionsResponse::new(sessions.collect()).next_cursor(next))
 }
 
-fn parse_cursor(cursor: &str) -> Option<(u64, SessionId)> {
-    let (updated_at, id) = cursor.split_once('-')?;
-    Some((updated_at.parse().ok()?, id.parse().ok()?))
+/// Where a list of sessions goes on.
+pub(crate) struct Cursor;
+
+impl Cursor {
+    pub(crate) fn after(last: &Summary) -> String {
+        format!("{}-{}", last.updated_at, last.id)
+    }
+
+    pub(crate) fn read(cursor: Option<String>) -> Result<Option<(u64, SessionId)>> {
+        let parse = |cursor: String| {
+            let (updated_at, id) = cursor.split_once('-')?;
+            Some((updated_at.parse().ok()?, id.parse().ok()?))
+        };
+        let wrong = || Reason::InvalidParams.because("the cursor is not one that a list gave");
+        cursor.map(|cursor| parse(cursor).ok_or_else(wrong)).transpose()
+    }
 }

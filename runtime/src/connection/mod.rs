@@ -1,5 +1,6 @@
 //! One client's ACP connection, whatever carries it. Here the gateway is the agent.
 
+mod events;
 mod lane;
 mod list;
 mod outbox;
@@ -14,18 +15,20 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::sync::OwnedSemaphorePermit;
 
+pub use events::Events;
+pub(crate) use list::Cursor;
 pub use outbox::Lanes;
 pub(crate) use outbox::Outbox;
 pub use render::{Source, Updates};
 pub(crate) use reply::Reply;
 
 use crate::acp::capabilities::{self, Gates};
-use crate::acp::extension::Asked;
+use crate::acp::extension::{self, Asked};
 use crate::acp::schema::InitializeRequest;
 use crate::acp::{Frame, Invalid, Kind, Method, write};
 use crate::journal::Sender;
 use crate::session::{
-    Access, Command, Event, Handle, NewSession, Replay, Request, Response, Sessions, Setup,
+    Access, Command, Event, Handle, NewSession, Replay, Request, Response, Sessions, Setup, Wishes,
     question_id,
 };
 use crate::settings::AgentSpec;
@@ -50,9 +53,7 @@ impl Connection {
         spec: Arc<AgentSpec>,
         places: (OwnedSemaphorePermit, Place),
     ) -> Self {
-        let budget = sessions.budget.of(&caller.owner.tenant);
-        let outbox =
-            Arc::new(Outbox::new(sessions.store.clone(), sessions.limits.clone(), budget, caller));
+        let outbox = Outbox::new(&sessions, caller);
         Self { sessions, spec, outbox, initialize: OnceLock::new(), _places: places }
     }
 
@@ -183,21 +184,13 @@ impl Connection {
                 return Ok(());
             }
             Method::New => {
-                let ((setup, cwd), asked) =
-                    (Setup::read(frame, initialize()?, &self.current_spec())?, Asked::read(frame)?);
-                let new = NewSession {
-                    setup,
-                    cwd,
-                    credentials: asked.credentials()?.unwrap_or_default(),
-                };
-                let key = asked.idempotency_key.as_deref();
-                let session = Box::pin(self.sessions.create(
-                    self.caller().owner(),
-                    &self.spec.name,
-                    new,
-                    key,
-                ))
-                .await?;
+                let (setup, cwd) = Setup::read(frame, initialize()?, &self.current_spec())?;
+                let wishes = extension::of(frame)?.map(|json| Wishes::read(json.as_bytes()));
+                let new =
+                    NewSession { setup, cwd, wishes: wishes.transpose()?.unwrap_or_default() };
+                let session =
+                    Box::pin(self.sessions.create(self.caller().owner(), &self.spec.name, new))
+                        .await?;
                 return self.submit(&session, method, frame, Request::Create).await;
             }
             Method::Load | Method::Resume => {
@@ -220,7 +213,7 @@ impl Connection {
             }
             Method::Prompt => {
                 let asked = Asked::read(frame)?;
-                if asked.credentials()?.is_some() {
+                if asked.credentials.is_some() {
                     return Err(Reason::InvalidParams
                         .because("a prompt is journaled, so it cannot carry credentials"));
                 }
@@ -344,7 +337,7 @@ fn small<'a, 't>(frame: &'a Frame<&'t str>) -> Result<&'a Frame<&'t str>> {
 }
 
 /// Other clients get each block of a prompt as a message, so their number is bounded.
-fn check_prompt(frame: &Frame<&str>) -> Result<()> {
+pub(crate) fn check_prompt(frame: &Frame<&str>) -> Result<()> {
     const MAX_BLOCKS: usize = 1024;
     #[derive(Deserialize)]
     struct Params<'a> {

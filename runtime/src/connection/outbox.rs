@@ -13,7 +13,7 @@ use super::render::{Reader, Source, Updates, View};
 use crate::acp::Method;
 use crate::acp::capabilities::Gates;
 use crate::journal::{Page, Pass, Span};
-use crate::session::{Access, Handle, Ticket};
+use crate::session::{Access, Handle, Sessions, Ticket};
 use crate::settings::Limits;
 use crate::store::{Row, Store};
 use crate::{Budget, Caller, Error, Reason, Result, SessionId, Share};
@@ -29,7 +29,7 @@ pub enum Lanes<'a> {
 
 pub(crate) struct Outbox {
     /// Marks this client's prompts in journals.
-    pub(super) origin: u64,
+    pub(crate) origin: u64,
     pub(crate) caller: Caller,
     store: Arc<dyn Store>,
     limits: Arc<Limits>,
@@ -69,21 +69,16 @@ fn opens(method: Method) -> bool {
 }
 
 impl Outbox {
-    pub(super) fn new(
-        store: Arc<dyn Store>,
-        limits: Arc<Limits>,
-        budget: Budget,
-        caller: Caller,
-    ) -> Self {
-        Self {
+    pub(super) fn new(sessions: &Sessions, caller: Caller) -> Arc<Self> {
+        Arc::new(Self {
             origin: rand::random::<u32>().into(),
-            store,
-            limits,
-            budget,
+            store: sessions.store.clone(),
+            limits: sessions.limits.clone(),
+            budget: sessions.budget.of(&caller.owner.tenant),
             caller,
             state: Mutex::default(),
             changed: Notify::new(),
-        }
+        })
     }
 
     pub(super) fn set_gates(&self, gates: Gates) {

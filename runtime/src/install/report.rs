@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Installer;
@@ -11,14 +12,14 @@ use crate::acp::schema::InitializeResponse;
 use crate::settings::AgentSpec;
 use crate::{BackendKind, EMPTY_IMAGE, Error, Result};
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Report {
     pub backend: Item,
     #[serde(rename = "items")]
     pub agents: Vec<AgentReport>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct AgentReport {
     #[serde(flatten)]
     pub agent: Item,
@@ -26,7 +27,7 @@ pub struct AgentReport {
     pub needs: Vec<Item>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Item {
     pub name: String,
     pub version: Option<String>,
@@ -37,7 +38,7 @@ pub struct Item {
     pub remedy: Option<String>,
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
     /// The machine or the image has it.
@@ -47,7 +48,7 @@ pub enum Source {
     None,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Installed,

@@ -88,8 +88,9 @@ pub(crate) enum Decider {
 }
 
 /// A session's state, as users know it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "SessionState")]
 pub(crate) enum State {
     Starting,
     Running,

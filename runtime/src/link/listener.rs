@@ -17,7 +17,7 @@ use super::wire::{self, Purpose, Up};
 
 /// How many streams one sandbox may hold open. More wait in the kernel's backlog.
 const MAX_STREAMS: usize = 128;
-const MAX_HELLO: usize = 256;
+const MAX_SHORT: usize = 256;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Listener {
@@ -68,14 +68,18 @@ impl Listener {
 }
 
 async fn read_hello(stream: &mut UnixStream) -> io::Result<Purpose> {
-    let no_hello = || io::Error::other("it did not begin with a hello");
+    match Up::decode(&read_short_frame(stream).await?) {
+        Some(Up::Hello { purpose, .. }) => Ok(purpose),
+        _ => Err(io::Error::other("it did not begin with a hello")),
+    }
+}
+
+/// Reads nothing past it, since what follows is someone else's.
+pub(super) async fn read_short_frame(stream: &mut UnixStream) -> io::Result<Vec<u8>> {
     let mut frame = vec![0; wire::HEADER];
     stream.read_exact(&mut frame).await?;
-    let size = wire::frame_size(&frame).filter(|size| *size <= MAX_HELLO).ok_or_else(no_hello)?;
-    frame.resize(size, 0);
+    let size = wire::frame_size(&frame).filter(|size| *size <= MAX_SHORT);
+    frame.resize(size.ok_or_else(|| io::Error::other("its first frame is too long"))?, 0);
     stream.read_exact(&mut frame[wire::HEADER..]).await?;
-    match Up::decode(&frame) {
-        Some(Up::Hello { purpose, .. }) => Ok(purpose),
-        _ => Err(no_hello()),
-    }
+    Ok(frame)
 }

@@ -1,5 +1,6 @@
 //! The gateway's end of the link to a shim. Nothing that arrives on it is trusted.
 
+pub(crate) mod errand;
 mod listener;
 pub(crate) mod wire;
 

@@ -15,6 +15,7 @@ pub(crate) const HEADER: usize = 5;
 /// The most that the shim reads from a pipe at once.
 pub(crate) const READ_SIZE: usize = 64 * 1024;
 
+pub(crate) const SHIM_PATH: &str = "/.acpgate/shim";
 /// Where a sandbox sees the folder of the gateway's socket.
 pub(crate) const LINK_DIR: &str = "/.acpgate/link";
 pub(crate) const SOCKET_NAME: &str = "gateway.sock";
@@ -29,6 +30,8 @@ pub(crate) enum Purpose {
     Control { inputs: u64, offset: u64 },
     /// One connection that the agent made to [`EGRESS_PORT`].
     Egress,
+    /// It waits for an [`Order`]. The shim opens the next as soon as that comes.
+    Standby,
     /// The shim speaks another version. Of its hello, only the version is sure to be readable.
     Foreign,
 }
@@ -57,6 +60,20 @@ pub(crate) enum Up<'a> {
     Exited(i32),
     /// The agent could not be started, and why.
     Failed(&'a str),
+    /// Answers [`Order::Dial`]. The rest of the stream is the port's.
+    Connected,
+}
+
+/// A frame from the gateway, on a stream that stood by.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Order<'a> {
+    /// Its output comes back, and then its status. It is killed if the stream closes before that.
+    /// With `is_bare`, it gets none of the agent's variables.
+    Run { command: Vec<&'a str>, is_bare: bool },
+    /// For the command. An empty one is the end.
+    Input(&'a [u8]),
+    /// A port of the sandbox's loopback address.
+    Dial(u16),
 }
 
 /// A frame from the gateway.
@@ -113,6 +130,7 @@ impl<'a> Up<'a> {
                 }
                 Purpose::Foreign => w.number(version),
                 Purpose::Egress => w.number(version).number(1),
+                Purpose::Standby => w.number(version).number(2),
             }),
             Self::Heartbeat { busy } => frame(out, b'B', |w| w.number(busy.into())),
             Self::Took(inputs) => frame(out, b'T', |w| w.number(inputs)),
@@ -122,6 +140,7 @@ impl<'a> Up<'a> {
             Self::OutOfMemory => frame(out, b'M', |w| w),
             Self::Exited(status) => frame(out, b'X', |w| w.number(status as u64)),
             Self::Failed(why) => frame(out, b'F', |w| w.text(why)),
+            Self::Connected => frame(out, b'C', |w| w),
         }
     }
 
@@ -135,6 +154,7 @@ impl<'a> Up<'a> {
                     _ if version != VERSION => Purpose::Foreign,
                     Some(0) => Purpose::Control { inputs: r.number()?, offset: r.number()? },
                     Some(1) => Purpose::Egress,
+                    Some(2) => Purpose::Standby,
                     _ => return None,
                 };
                 Self::Hello { version, purpose }
@@ -147,6 +167,7 @@ impl<'a> Up<'a> {
             b'M' => Self::OutOfMemory,
             b'X' => Self::Exited(r.number()? as i32),
             b'F' => Self::Failed(r.text()?),
+            b'C' => Self::Connected,
             _ => return None,
         })
     }
@@ -188,6 +209,29 @@ impl<'a> Down<'a> {
             b'i' => Self::Input { number: r.number()?, line: r.0 },
             b'a' => Self::Ack(r.number()?),
             b'k' => Self::Kill,
+            _ => return None,
+        })
+    }
+}
+
+impl<'a> Order<'a> {
+    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::Run { command, is_bare } => frame(out, b'x', |w| {
+                w.list(command, |w, word| w.text(word)).number((*is_bare).into())
+            }),
+            Self::Input(bytes) => frame(out, b'i', |w| w.rest(bytes)),
+            Self::Dial(port) => frame(out, b'd', |w| w.number((*port).into())),
+        }
+    }
+
+    /// Reads one whole frame.
+    pub(crate) fn decode(frame: &'a [u8]) -> Option<Self> {
+        let mut r = Reader(frame.get(HEADER..)?);
+        Some(match frame[0] {
+            b'x' => Self::Run { command: r.list(Reader::text)?, is_bare: r.number()? != 0 },
+            b'i' => Self::Input(r.0),
+            b'd' => Self::Dial(r.number()?.try_into().ok()?),
             _ => return None,
         })
     }

@@ -17,6 +17,8 @@ pub struct Asking {
     pub modes: Option<Vec<String>>,
     /// The ids of the options that clients may set, beside those about the model.
     pub options: Vec<String>,
+    /// The variables that a session may not set. One that ends with `_` stands for all that begin so.
+    pub env: Vec<String>,
     /// Laid over the `_meta` with which its sessions are set up.
     pub meta: Map<String, Value>,
 }

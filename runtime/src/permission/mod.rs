@@ -11,7 +11,8 @@ mod tool_call;
 
 use std::time::Duration;
 
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 pub use asking::Asking;
 pub(crate) use asking::Guard;
@@ -41,13 +42,15 @@ impl Default for Permissions {
 }
 
 /// What happens to a request that no rule and no earlier answer covers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, JsonSchema,
+)]
 #[serde(rename_all = "kebab-case")]
 pub enum Policy {
-    /// Approves what only looks, and asks about the rest.
-    Ask,
     /// Approves what only looks, and rejects the rest.
     ReadOnly,
+    /// Approves what only looks, and asks about the rest.
+    Ask,
     Allow,
 }
 

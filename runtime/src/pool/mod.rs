@@ -166,10 +166,11 @@ impl Pool {
         {
             let mut state = self.state.lock();
             let stock = state.stock(&spec);
-            if folder.is_some() || !stock.has_spare() {
+            let takes_warm = folder.is_none() && !spec.has_own_env;
+            if !takes_warm || !stock.has_spare() {
                 stock.check_backoff()?;
             }
-            let waiter = Waiter { warm: folder.is_none().then(|| spec.name.clone()), grant };
+            let waiter = Waiter { warm: takes_warm.then(|| spec.name.clone()), grant };
             let limit = state.max_agents;
             state.line.join(tenant, waiter, limit).map_err(|_| full())?;
         }
@@ -341,7 +342,7 @@ impl Pool {
         folder: Option<Folder>,
         slot: Slot,
     ) -> Result<Agent> {
-        let (id, is_new) = (slot.id, folder.is_none());
+        let (id, is_new) = (slot.id, folder.is_none() && !spec.has_own_env);
         let own_files = folder.clone();
         let may_wake = async {
             let Some(folder) = &own_files else { return Ok(()) };

@@ -12,7 +12,6 @@ use crate::acp::Method;
 use crate::agent::{failed_to_start, start_timed_out};
 use crate::install::Report;
 use crate::pool::Pool;
-use crate::sandbox::WORKSPACE;
 use crate::session::{Settings, Setup};
 use crate::settings::AgentSpec;
 use crate::{Caller, Result};
@@ -46,11 +45,11 @@ impl Default for Discoveries {
 impl Runtime {
     /// The agents that the caller may use. What they need, and why they fail, is for operators.
     pub async fn agents(&self, caller: &Caller) -> Report {
-        let (all, terms) = (self.sessions.agents.load_full(), caller.tenant.terms.load_full());
+        let all = self.sessions.agents.load_full();
         let specs: Vec<&AgentSpec> = all
             .values()
             .map(Arc::as_ref)
-            .filter(|spec| caller.role.is_operator || terms.allows(&spec.name))
+            .filter(|spec| caller.role.is_operator || caller.may_use(spec))
             .collect();
         let mut report = self.installer.report(specs.clone()).await;
         for (spec, found) in specs.into_iter().zip(&mut report.agents) {
@@ -71,14 +70,10 @@ impl Runtime {
     /// The models, modes and options that the caller could choose in a new session.
     pub async fn options(&self, caller: &Caller, agent: &str) -> Result<Value> {
         let spec = self.spec_for(caller, agent)?;
-        let served = caller.tenant.terms.load().apply_to(spec.clone());
+        let mut served = caller.tenant.terms.load().apply_to(spec.clone());
+        Arc::make_mut(&mut served).briefing.mcp_servers.clear();
         // What keeps an agent asking can change what it offers.
-        let mut params = Setup::default().params_for(&served);
-        params.extend([
-            ("cwd".into(), WORKSPACE.into()),
-            ("mcpServers".into(), Value::Array(Vec::new())),
-        ]);
-        let params = Value::from(params);
+        let params = Value::from(Setup::default().params_for(&served));
         let key = format!("{agent} {} {:?} {params}", spec.launch(), self.installer.edition(&spec));
         let found = self
             .discoveries

@@ -1,9 +1,15 @@
 //! Putting the parts together, and taking them apart again.
 
 mod agents;
+mod catalog;
+mod page;
+mod questions;
 mod retention;
 mod sessions;
 mod tenants;
+mod turns;
+mod visit;
+mod webhooks;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -25,14 +31,20 @@ use crate::sandbox::Sandboxes;
 use crate::session::Sessions;
 use crate::settings::{AgentSpec, Limits, Offering};
 use crate::store::{Sealer, Sqlite, Store};
-use crate::tenant::Tenants;
+use crate::tenant::{Configured, Tenants};
 use crate::{
     BackendChoice, BackendKind, Budget, Caller, Connection, Context, Egress, Error, Owner, Reason,
     Result, Revoked, Role,
 };
 
+pub use catalog::{SessionFilter, SessionSummary, SessionView};
+pub use page::{Page, page_size};
+pub use questions::{Answer, Question};
 pub use sessions::MAX_NAME;
 pub use tenants::Filter;
+pub use turns::{NewPrompt, Turn};
+pub use visit::Visit;
+pub use webhooks::Due;
 
 pub struct Options {
     /// It must exist, and be closed to other users.
@@ -108,7 +120,11 @@ impl Runtime {
             committer: Committer::new(store.clone()).into(),
             agents: ArcSwap::from_pointee(agents),
             retention: offering.retention.into(),
-            tenants: Tenants::new(store.clone(), sealer.clone(), offering.tenants),
+            tenants: Tenants::new(
+                store.clone(),
+                sealer.clone(),
+                Configured { layers: offering.tenants, webhooks: offering.webhooks },
+            ),
             store,
             sealer,
             pool: pool.clone(),
@@ -118,6 +134,7 @@ impl Runtime {
             live: DashMap::new(),
             tasks: TaskTracker::new(),
             charges: TaskTracker::new(),
+            has_deliveries: Default::default(),
             stop,
             hands_over: false.into(),
         });
@@ -153,7 +170,10 @@ impl Runtime {
         self.sessions.agents.store(agents.into());
         *self.sessions.retention.lock() = offering.retention;
         // Sessions look at the agents again when they find their tenant's terms replaced.
-        self.sessions.tenants.reconfigure(offering.tenants).await;
+        self.sessions
+            .tenants
+            .reconfigure(Configured { layers: offering.tenants, webhooks: offering.webhooks })
+            .await;
     }
 
     /// Lets in the bearer of a verified token, unless one of its `names` or its tenant is barred.
@@ -173,14 +193,15 @@ impl Runtime {
     }
 
     fn spec_for(&self, caller: &Caller, agent: &str) -> Result<Arc<AgentSpec>> {
-        let spec = self.sessions.spec(agent).filter(|_| caller.tenant.terms.load().allows(agent));
+        let spec = self.sessions.spec(agent).filter(|spec| caller.may_use(spec));
         spec.ok_or_else(|| self.no_agent(caller, "no agent has that name"))
     }
 
     pub fn no_agent(&self, caller: &Caller, problem: &str) -> Error {
-        let (agents, terms) = (self.sessions.agents.load(), caller.tenant.terms.load());
-        let names =
-            Vec::from_iter(agents.keys().map(String::as_str).filter(|name| terms.allows(name)));
+        let agents = self.sessions.agents.load();
+        let names = Vec::from_iter(
+            agents.values().filter(|spec| caller.may_use(spec)).map(|spec| spec.name.as_str()),
+        );
         Reason::AgentNotFound.because(format!("{problem}; choose one of {}", names.join(", ")))
     }
 

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::Runtime;
+use crate::connection::Reply;
 use crate::ledger::Line;
-use crate::session::{Access, DELETE, Errand, Grant, Handle};
+use crate::session::{Access, DELETE, Errand, Grant, Handle, Request, Response};
 use crate::store::Change;
 use crate::{Caller, CredentialChanges, Error, Reason, Result};
 
@@ -89,13 +90,30 @@ impl Runtime {
         session.run(Errand::Recheck, None).await
     }
 
-    async fn find(&self, caller: &Caller, session: &str, needed: Access) -> Result<Handle> {
+    /// Makes a request that a client could have made, and waits for its end.
+    pub(super) async fn call(
+        &self,
+        caller: &Caller,
+        session: &Handle,
+        request: Request,
+    ) -> Result<()> {
+        let (reply, response) = Reply::direct(&self.sessions, caller);
+        session.request(reply, request).await;
+        response.await.map_or_else(|_| Err(Error::session_not_found()), Response::into_outcome)
+    }
+
+    pub(super) async fn find(
+        &self,
+        caller: &Caller,
+        session: &str,
+        needed: Access,
+    ) -> Result<Handle> {
         self.sessions
             .find(caller, session.parse().map_err(|_| Error::session_not_found())?, needed)
             .await
     }
 }
 
-fn audit(caller: &Caller, session: &Handle, action: &str, detail: Value) -> Line {
+pub(super) fn audit(caller: &Caller, session: &Handle, action: &str, detail: Value) -> Line {
     Line::audit(caller.owner(), &session.acl.owner.tenant, Some(session.id), action, detail)
 }

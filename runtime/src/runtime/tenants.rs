@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Runtime;
+use super::page::{Page, page_size};
 use super::retention::DELETIONS_AT_ONCE;
 use super::sessions::MAX_NAME;
 use crate::ledger::{self, Book, Line};
@@ -16,12 +17,10 @@ use crate::store::{LineQuery, Selection};
 use crate::tenant::{DEFAULT, Kept, Layer, Purpose, Revocation, Revoked, Tenant, TenantSettings};
 use crate::{Caller, Reason, Result};
 
-const PAGE: usize = 100;
-const MAX_PAGE: usize = 1000;
 const MAX_REVOCATIONS: usize = 10_000;
 
 /// Which page of a list is wanted.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Filter {
     tenant: Option<String>,
@@ -33,21 +32,17 @@ pub struct Filter {
 
 impl Filter {
     fn limit(&self) -> usize {
-        self.limit.unwrap_or(PAGE).clamp(1, MAX_PAGE)
+        page_size(self.limit)
     }
 
-    /// `items` has one more than the limit if there are more, and each has its cursor.
-    fn page(&self, mut items: Vec<(String, Value)>) -> Value {
-        let has_more = items.len() > self.limit();
-        items.truncate(self.limit());
-        let cursor = items.last().map(|(cursor, _)| cursor).or(self.cursor.as_ref());
-        json!({ "items": Vec::from_iter(items.iter().map(|(_, item)| item)), "nextCursor": cursor, "hasMore": has_more })
+    fn page(&self, found: Vec<(String, Value)>) -> Page<Value> {
+        Page::of(found, self.limit(), self.cursor.clone())
     }
 }
 
 impl Runtime {
     /// A page of a book. Anyone may read their own usage.
-    pub async fn ledger(&self, caller: &Caller, book: Book, filter: Filter) -> Result<Value> {
+    pub async fn ledger(&self, caller: &Caller, book: Book, filter: Filter) -> Result<Page<Value>> {
         let wrong = |what: &str| Reason::InvalidParams.because(format!("that is not a {what}"));
         let me = caller.owner();
         let mut query = LineQuery {
@@ -85,7 +80,7 @@ impl Runtime {
             .page(lines.iter().map(|(id, line)| (id.to_string(), line.to_json(*id))).collect()))
     }
 
-    pub async fn tenants(&self, caller: &Caller, filter: Filter) -> Result<Value> {
+    pub async fn tenants(&self, caller: &Caller, filter: Filter) -> Result<Page<Value>> {
         caller.must_operate()?;
         let names = self
             .sessions
@@ -112,6 +107,7 @@ impl Runtime {
             "modelKeys": names(Purpose::ModelKeys),
             "credentials": names(Purpose::Credentials),
             "revocations": terms.kept.revocations,
+        "webhook": terms.webhook().map(|webhook| json!({ "url": webhook.url, "lastFailure": *tenant.webhook_failure.lock() })),
             "inUse": tenant.in_use(),
         }))
     }
@@ -191,6 +187,7 @@ impl Runtime {
         self.edit(caller, name, "tenant.delete", Value::Null, |kept| {
             (kept.overrides, kept.secrets) =
                 (Layer::from_iter([("suspended".into(), true.into())]), Default::default());
+            kept.webhook = None;
             Ok(())
         })
         .await?;
@@ -223,7 +220,7 @@ impl Runtime {
         self.sessions.tenants.get(name).await
     }
 
-    async fn edit(
+    pub(super) async fn edit(
         &self,
         caller: &Caller,
         name: &str,

@@ -12,7 +12,7 @@ use super::backend::User;
 use super::{Folder, HOME, SHIM_PATH, WORKSPACE};
 use crate::id::SandboxId;
 use crate::link::wire::LINK_DIR;
-use crate::settings::Mount;
+use crate::settings::{HostFolder, Mount};
 
 const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim"));
 
@@ -80,7 +80,12 @@ impl Layout {
     }
 
     /// What every sandbox has mounted.
-    pub(super) fn mounts(&self, id: SandboxId, folder: &Folder) -> Vec<Mount> {
+    pub(super) fn mounts(
+        &self,
+        id: SandboxId,
+        folder: &Folder,
+        host: Option<&HostFolder>,
+    ) -> Vec<Mount> {
         let mount =
             |source, target: &str, writable| Mount { source, target: target.into(), writable };
         vec![
@@ -89,7 +94,11 @@ impl Layout {
             mount(self.system().join("group"), "/etc/group", false),
             mount(self.system().join("hosts"), "/etc/hosts", false),
             mount(self.link(id), LINK_DIR, false),
-            mount(folder.workspace(), WORKSPACE, true),
+            mount(
+                host.map_or_else(|| folder.workspace(), |host| host.source.clone()),
+                WORKSPACE,
+                true,
+            ),
             mount(folder.home(), HOME, true),
         ]
     }

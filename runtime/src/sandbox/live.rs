@@ -55,6 +55,9 @@ impl Sandbox {
                             .await
                             .ok();
                     }
+                    arrival if arrival.purpose == Purpose::Standby => {
+                        occupancy.standby.put(arrival)
+                    }
                     arrival => drop(control.take().map(|control| control.send(arrival))),
                 }
             }

@@ -34,7 +34,7 @@ pub use occupancy::{Egress, ModelCall, Occupancy};
 use crate::agent::failed_to_start;
 use crate::budget::Budget;
 use crate::id::{FolderId, SandboxId};
-use crate::link::wire::{self, Down, Purpose, Start, Timing};
+use crate::link::wire::{self, Down, Purpose, SHIM_PATH, Start, Timing};
 use crate::link::{Arrival, Link};
 use crate::settings::{AgentSpec, Limits};
 use crate::store::Recovery;
@@ -42,7 +42,6 @@ use crate::{Context, Reason, Result};
 
 pub const WORKSPACE: &str = "/workspace";
 pub const HOME: &str = "/home/agent";
-const SHIM_PATH: &str = "/.acpgate/shim";
 
 /// Heartbeats that a shim sends within one `heartbeat_timeout`.
 const BEATS_PER_TIMEOUT: u32 = 5;
@@ -214,7 +213,8 @@ impl Sandboxes {
             agent: spec.name.clone(),
             image: spec.image.clone(),
             user: self.layout.user,
-            mounts: [self.layout.mounts(id, folder), spec.mounts.clone()].concat(),
+            mounts: [self.layout.mounts(id, folder, spec.workspace.as_ref()), spec.mounts.clone()]
+                .concat(),
             resources: spec.resources,
         }
     }

@@ -6,6 +6,7 @@ use tokio::net::UnixStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::id::SandboxId;
+use crate::link::errand::Standby;
 use crate::{Account, Error, Reason, Result, Tokens};
 
 /// News for the session of a sandbox.
@@ -15,6 +16,8 @@ pub(crate) enum Signal {
     Evict { spell: u64 },
     /// The sandbox used the network.
     Activity,
+    /// Someone is at work in it.
+    Visit,
     /// A model call ended, with this failure if any.
     ModelCall(Option<String>),
     /// A line for the session's log.
@@ -29,6 +32,7 @@ pub struct Occupancy {
     pub sandbox: SandboxId,
     /// The name of its kind of agent.
     pub agent: String,
+    pub(crate) standby: Standby,
     claim: OnceLock<Claim>,
     model_calls: Arc<Semaphore>,
 }
@@ -43,6 +47,7 @@ impl Occupancy {
         Self {
             sandbox,
             agent,
+            standby: Standby::default(),
             claim: OnceLock::new(),
             model_calls: Arc::new(Semaphore::new(model_calls)),
         }
@@ -70,7 +75,9 @@ impl Occupancy {
     /// then is a line of a flood of refusals, or is found again.
     pub(crate) fn signal(&self, signal: Signal) {
         let Some(Claim { signals, .. }) = self.claim.get() else { return };
-        if !matches!(signal, Signal::Activity) || signals.capacity() > signals.max_capacity() - 2 {
+        if !matches!(signal, Signal::Activity | Signal::Visit)
+            || signals.capacity() > signals.max_capacity() - 2
+        {
             signals.try_send(signal).ok();
         }
     }
@@ -87,19 +94,21 @@ impl Occupancy {
     /// Admits one model call.
     pub fn begin_model_call(self: &Arc<Self>) -> Result<ModelCall> {
         // An agent would retry for minutes, so its turn is ended with the reason.
-        let admitted = self.account()?.tenant.check_model(&self.agent);
+        let admitted =
+            self.account()?.check_budget().and(self.account()?.tenant.check_model(&self.agent));
         admitted.inspect_err(|error| self.signal(Signal::Fault(error.clone().into())))?;
         let place = self.model_calls.clone().try_acquire_owned();
         let _place = place
             .map_err(|_| Error::at_capacity("this session has too many model calls under way"))?;
         self.note_activity();
-        Ok(ModelCall { occupancy: self.clone(), _place })
+        Ok(ModelCall { occupancy: self.clone(), turn: self.account()?.turn(), _place })
     }
 }
 
 /// A model call under way.
 pub struct ModelCall {
     occupancy: Arc<Occupancy>,
+    turn: Option<u64>,
     _place: OwnedSemaphorePermit,
 }
 
@@ -111,7 +120,7 @@ impl ModelCall {
 
     pub fn charge(&self, tokens: Tokens) {
         if let Ok(account) = self.occupancy.account() {
-            account.charge(&self.occupancy.agent, tokens);
+            account.charge(&self.occupancy.agent, self.turn, tokens);
         }
     }
 }

@@ -3,6 +3,8 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arc_swap::ArcSwap;
 use serde::{Deserialize, Serialize};
@@ -14,7 +16,7 @@ use super::memory::Memory;
 use crate::hosts::Hosts;
 use crate::journal::Committer;
 use crate::ledger::{self, Line, Tokens, Usage};
-use crate::settings::RouteSpec;
+use crate::settings::{AgentSpec, RouteSpec};
 use crate::store::Change;
 use crate::tenant::{Purpose, Revoked, Tenant};
 use crate::{Budget, Error, Owner, Reason, Result, SessionId};
@@ -30,6 +32,11 @@ pub struct Account {
     pub(crate) tenant: Arc<Tenant>,
     /// As they are stored.
     own: ArcSwap<(Credentials, Vec<McpServer>)>,
+    /// The number of the turn that is open, or zero.
+    pub(super) turn: AtomicU64,
+    /// Its model tokens, which are counted if it has a budget, and that budget.
+    pub(super) spent: AtomicU64,
+    max_tokens: AtomicU64,
     committer: Arc<Committer>,
     /// A stop waits for these.
     charges: TaskTracker,
@@ -49,13 +56,29 @@ impl Account {
             budget: all.budget.of(&tenant.name),
             tenant,
             own: ArcSwap::default(),
+            turn: 0.into(),
+            spent: 0.into(),
+            max_tokens: u64::MAX.into(),
             committer,
             charges,
         }
     }
 
-    pub(super) fn follow(&self, memory: &Memory) {
-        self.own.store((memory.credentials.clone(), memory.setup.kept_servers()).into());
+    pub(super) fn follow(&self, memory: &Memory, spec: &AgentSpec) {
+        self.own.store((memory.credentials.clone(), memory.setup.kept_servers(spec)).into());
+        self.max_tokens.store(memory.wishes.max_tokens.unwrap_or(u64::MAX), Relaxed);
+    }
+
+    pub(crate) fn turn(&self) -> Option<u64> {
+        Some(self.turn.load(Relaxed)).filter(|turn| *turn > 0)
+    }
+
+    pub(crate) fn check_budget(&self) -> Result<()> {
+        match self.max_tokens.load(Relaxed) {
+            budget if self.spent.load(Relaxed) < budget => Ok(()),
+            budget => Err(Reason::QuotaExceeded
+                .because(format!("this session has used its {budget} model tokens"))),
+        }
     }
 
     /// Nothing leaves the sandbox of a subject who is revoked, or of a tenant that is suspended.
@@ -86,9 +109,13 @@ impl Account {
         self.check().map(|()| self.tenant.terms.load().settings.allow_hosts.clone())
     }
 
-    pub(crate) fn charge(&self, agent: &str, tokens: Tokens) {
-        let line =
-            Line::usage(&self.owner, self.session, &Usage { agent, tokens, ..Usage::default() });
+    pub(crate) fn charge(&self, agent: &str, turn: Option<u64>, tokens: Tokens) {
+        let line = Line::usage(
+            &self.owner,
+            self.session,
+            &Usage { agent, turn, tokens, ..Usage::default() },
+        );
+        self.spent.fetch_add(line.tokens, Relaxed);
         self.tenant.spend(ledger::day_of(line.at), line.tokens);
         let (committer, session, tenant) =
             (self.committer.clone(), self.session, self.tenant.name.clone());

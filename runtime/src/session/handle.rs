@@ -2,13 +2,17 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 use super::account::CredentialChanges;
 use super::{Acl, Event, Request};
 use crate::connection::{Outbox, Reply};
+use crate::journal::{Head, State};
 use crate::ledger::Line;
-use crate::{Error, Owner, Result, SessionId};
+use crate::settings::AgentSpec;
+use crate::store::Summary;
+use crate::{Error, Occupancy, Owner, Result, SessionId};
 
 /// The task lives as long as a handle does.
 #[derive(Clone)]
@@ -16,7 +20,26 @@ pub(crate) struct Handle {
     pub(crate) id: SessionId,
     pub(crate) agent: Arc<str>,
     pub(crate) acl: Arc<Acl>,
+    /// As it was last stored, for a list that must not wait for the task.
+    pub(crate) state: Arc<Mutex<State>>,
     commands: mpsc::Sender<Box<Command>>,
+}
+
+/// A session, as it is stored.
+pub(crate) struct Snapshot {
+    pub(crate) summary: Summary,
+    pub(crate) state: State,
+    pub(crate) head: Head,
+    /// The agent, as it serves this session.
+    pub(crate) spec: Arc<AgentSpec>,
+    pub(crate) base_commit: Option<String>,
+    pub(crate) has_had_turn: bool,
+    pub(crate) turn_id: Option<Arc<str>>,
+    pub(crate) queued: Vec<Arc<str>>,
+    /// The numbers of those that are open.
+    pub(crate) questions: Vec<u64>,
+    /// Set while its agent is ready.
+    pub(crate) sandbox: Option<Arc<Occupancy>>,
 }
 
 pub(crate) enum Command {
@@ -25,6 +48,7 @@ pub(crate) enum Command {
     /// With whose doing it is.
     Event(Event<'static>, Owner),
     Detach(Arc<Outbox>),
+    Look(oneshot::Sender<Snapshot>),
     /// With its line for the audit, and whom to tell once it is done and stored.
     Errand(Errand, Option<Line>, oneshot::Sender<Result<()>>),
     /// The size of the session's files, after its sandbox has gone.
@@ -39,6 +63,10 @@ pub(crate) enum Errand {
         before: u64,
     },
     SetCredentials(CredentialChanges),
+    /// Note in the audit what is done in its sandbox, and whether that changes its files.
+    Note {
+        has_filled: bool,
+    },
     /// Detach the clients that may no longer see it.
     Recheck,
 }
@@ -50,7 +78,7 @@ impl Handle {
         acl: Arc<Acl>,
         commands: mpsc::Sender<Box<Command>>,
     ) -> Self {
-        Self { id, agent, acl, commands }
+        Self { id, agent, acl, state: Arc::new(State::Asleep.into()), commands }
     }
 
     /// Gives `reply` back if the session's task has ended.
@@ -64,6 +92,13 @@ impl Handle {
         let (waiter, done) = oneshot::channel();
         self.send(Command::Errand(errand, audit, waiter)).await;
         done.await.unwrap_or_else(|_| Err(Error::session_not_found()))
+    }
+
+    /// It is taken after the commands that were sent before.
+    pub(crate) async fn look(&self) -> Result<Snapshot> {
+        let (sender, snapshot) = oneshot::channel();
+        self.send(Command::Look(sender)).await;
+        snapshot.await.map_err(|_| Error::session_not_found())
     }
 
     pub(crate) async fn send(&self, command: Command) {

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::Wishes;
 use super::account::Credentials;
 use super::mcp::{self, McpServer};
 use super::settings::Settings;
@@ -10,7 +11,7 @@ use crate::acp::schema::InitializeRequest;
 use crate::acp::{Frame, Update, capabilities, extension};
 use crate::permission::{Guard, Remembered};
 use crate::sandbox::WORKSPACE;
-use crate::settings::AgentSpec;
+use crate::settings::{AgentSpec, RemoteServer};
 use crate::{Reason, Result};
 
 /// Lists show a title, so it may not be as long as a message.
@@ -37,6 +38,15 @@ pub(crate) struct Memory {
     pub(crate) remembered: Remembered,
     pub(crate) credentials: Credentials,
     pub(crate) title: Option<String>,
+    pub(crate) wishes: Box<Wishes>,
+    /// Set once the repository has been cloned. It is empty if that has no commit.
+    pub(crate) base_commit: Option<String>,
+    /// Unlike `prompted`, it outlasts a lost conversation.
+    pub(crate) has_had_turn: bool,
+    /// The setup command has run.
+    pub(crate) is_set_up: bool,
+    /// Files have come since the agent read the workspace's instructions.
+    pub(crate) is_refilled: bool,
 }
 
 /// How the latest client set the session up, reduced to what an agent may get.
@@ -101,16 +111,23 @@ impl Setup {
         Ok((Self { initialize: initialize.clone(), params, dropped_servers }, cwd))
     }
 
-    pub(super) fn kept_servers(&self) -> Vec<McpServer> {
-        let servers = self.params.get("mcpServers").and_then(Value::as_array);
-        servers.into_iter().flatten().filter_map(McpServer::read).collect()
+    /// The client's MCP servers, and those of the briefing.
+    fn servers(&self, spec: &AgentSpec) -> impl Iterator<Item = Value> {
+        let own = self.params.get("mcpServers").and_then(Value::as_array).into_iter().flatten();
+        let briefed = spec.briefing.mcp_servers.iter().filter(|_| spec.takes_mcp_servers);
+        own.cloned().chain(briefed.map(RemoteServer::to_json))
+    }
+
+    pub(super) fn kept_servers(&self, spec: &AgentSpec) -> Vec<McpServer> {
+        self.servers(spec).filter_map(|server| McpServer::read(&server)).collect()
     }
 
     /// The parameters, with what keeps this agent asking, and its routes in place of their servers.
     pub(crate) fn params_for(&self, spec: &AgentSpec) -> Map<String, Value> {
         let mut params = self.params.clone();
-        let servers = params.get_mut("mcpServers").and_then(Value::as_array_mut);
-        servers.into_iter().flatten().for_each(|server| mcp::redirect(server, &spec.routes));
+        let mut servers = Vec::from_iter(self.servers(spec));
+        servers.iter_mut().for_each(|server| mcp::redirect(server, &spec.routes));
+        params.extend([("cwd".into(), WORKSPACE.into()), ("mcpServers".into(), servers.into())]);
         if spec.permissions.need_asking()
             && !spec.asking.meta.is_empty()
             && let Value::Object(meta) = params.entry("_meta").or_insert_with(|| Map::new().into())
@@ -134,6 +151,11 @@ impl Memory {
             remembered: Remembered::default(),
             credentials: Credentials::default(),
             title: None,
+            wishes: Box::default(),
+            base_commit: None,
+            has_had_turn: false,
+            is_set_up: false,
+            is_refilled: false,
         }
     }
 

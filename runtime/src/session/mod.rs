@@ -2,6 +2,7 @@
 
 mod access;
 pub(crate) mod account;
+pub(crate) mod briefing;
 mod driver;
 mod handle;
 mod machine;
@@ -9,6 +10,7 @@ pub(crate) mod mcp;
 mod memory;
 pub(crate) mod question_id;
 mod settings;
+pub(crate) mod wishes;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,7 +20,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use dashmap::DashMap;
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -26,11 +28,13 @@ use access::Acl;
 pub use access::{Access, Grant};
 pub(crate) use driver::DELETE;
 use driver::{Beginning, Driver};
-pub(crate) use handle::{Command, Errand, Handle};
+pub(crate) use handle::{Command, Errand, Handle, Snapshot};
 pub(crate) use machine::{Event, Replay, Request, Response, Ticket};
 pub(crate) use memory::Setup;
 pub(crate) use settings::Settings;
+pub use wishes::Wishes;
 
+use crate::acp::extension::check_key;
 use crate::journal::Committer;
 use crate::ledger::Line;
 use crate::pool::Pool;
@@ -62,6 +66,8 @@ pub(crate) struct Sessions {
     pub(crate) tasks: TaskTracker,
     /// Those that store what model calls have used.
     pub(crate) charges: TaskTracker,
+    /// Tells that something has been stored for a webhook.
+    pub(crate) has_deliveries: Notify,
     pub(crate) stop: CancellationToken,
     /// At the stop, agents are left running for the next gateway.
     pub(crate) hands_over: AtomicBool,
@@ -72,14 +78,15 @@ impl Sessions {
         self.agents.load().get(agent).cloned()
     }
 
-    /// A session that waits for [`Request::Create`]. The same `key` gives the same session.
+    /// A session that waits for [`Request::Create`]. The same idempotency key gives the same session.
     pub(crate) async fn create(
         self: &Arc<Self>,
         owner: &Owner,
         agent: &str,
         new: NewSession,
-        key: Option<&str>,
     ) -> Result<Handle> {
+        let key = new.wishes.idempotency_key.as_deref();
+        check_key(key)?;
         let id =
             key.map_or_else(SessionId::random, |key| self.sealer.session_id(owner, agent, key));
         if key.is_some()
@@ -154,15 +161,9 @@ impl Sessions {
     ) -> Handle {
         let entry = self.live.entry(id).or_insert_with(|| {
             let (commands, inbox) = mpsc::channel(COMMANDS);
-            self.tasks.spawn(Driver::run(
-                self.clone(),
-                id,
-                acl.clone(),
-                agent.into(),
-                beginning,
-                inbox,
-            ));
-            Handle::new(id, agent.into(), acl, commands)
+            let handle = Handle::new(id, agent.into(), acl.clone(), commands);
+            self.tasks.spawn(Driver::run(self.clone(), id, acl, agent.into(), beginning, inbox));
+            handle
         });
         entry.clone()
     }
@@ -172,5 +173,5 @@ pub(crate) struct NewSession {
     pub(crate) setup: Setup,
     /// As the client sent it.
     pub(crate) cwd: String,
-    pub(crate) credentials: account::CredentialChanges,
+    pub(crate) wishes: Wishes,
 }

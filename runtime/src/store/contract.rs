@@ -17,7 +17,8 @@ macro_rules! suite {
             a_shared_session_is_listed_within_its_tenant_only,
             the_ledger_pages_by_its_filters_and_outlives_sessions,
             a_recovery_has_the_latest_offset_and_the_inputs_not_yet_taken,
-            erasing_removes_one_session_whole
+            deliveries_are_due_in_order_with_a_share_for_each_tenant,
+erasing_removes_one_session_whole
         );
     };
     ($open:expr => $($case:ident),*) => {$(
@@ -55,10 +56,25 @@ fn created(subject: &str, updated_at: u64, pages: usize) -> Change {
             cwd: format!("/{}", updated_at % 2),
             title: None,
             updated_at,
+            created_at: 1,
+            metadata: [("time".into(), updated_at.to_string()), ("a.b\"".into(), "c".into())]
+                .into(),
         },
         sealed: vec![1, 2, 3],
     };
     Change { record: Some(Box::new(record)), rows: rows.collect(), ..Change::empty(session) }
+}
+
+fn all_of(owner: Owner) -> Query {
+    Query {
+        owner,
+        is_for_tenant: false,
+        agent: None,
+        cwd: None,
+        metadata: [].into(),
+        after: None,
+        limit: 9,
+    }
 }
 
 async fn stored(store: &impl Store, change: Change) -> SessionId {
@@ -103,16 +119,21 @@ pub(super) async fn a_list_pages_through_its_owners_sessions_only<S: Store>(open
     let store = open();
     let changes = [("ann", 1), ("ann", 2), ("ann", 2), ("ann", 3), ("bob", 9)];
     store.commit(changes.map(|(subject, at)| created(subject, at, 0)).into()).await.unwrap();
-    let query =
-        Query { owner: owner("ann"), agent: "demo".into(), cwd: None, after: None, limit: 2 };
+    let query = Query { agent: Some("demo".into()), limit: 2, ..all_of(owner("ann")) };
     let times =
-        |page: &[Summary]| page.iter().map(|session| session.updated_at).collect::<Vec<_>>();
+        |page: &[Listed]| page.iter().map(|session| session.summary.updated_at).collect::<Vec<_>>();
 
     let first = store.list(query.clone()).await.unwrap();
     let second =
-        store.list(Query { after: Some((2, first[1].id)), ..query.clone() }).await.unwrap();
+        store.list(Query { after: Some((2, first[1].summary.id)), ..query.clone() }).await.unwrap();
     assert_eq!((times(&first), times(&second)), (vec![3, 2], vec![2, 1]));
-    assert_ne!(first[1].id, second[0].id);
+    assert_ne!(first[1], second[0]);
+    let metadata = [("time".into(), "3".into()), ("a.b\"".into(), "c".into())].into();
+    assert_eq!(times(&store.list(Query { metadata, ..query.clone() }).await.unwrap()), [3]);
+    assert_eq!(
+        times(&store.list(Query { is_for_tenant: true, ..query.clone() }).await.unwrap()),
+        [9, 3]
+    );
 
     let odd = store.list(Query { cwd: Some("/1".into()), ..query.clone() }).await.unwrap();
     assert_eq!(times(&odd), [3, 1]);
@@ -122,7 +143,7 @@ pub(super) async fn a_list_pages_through_its_owners_sessions_only<S: Store>(open
     ] {
         assert_eq!(store.list(Query { owner, ..query.clone() }).await.unwrap(), []);
     }
-    assert_eq!(store.list(Query { agent: "other".into(), ..query }).await.unwrap(), []);
+    assert_eq!(store.list(Query { agent: Some("other".into()), ..query }).await.unwrap(), []);
 }
 
 pub(super) async fn a_log_keeps_its_end<S: Store>(open: impl Fn() -> S) {
@@ -137,14 +158,15 @@ pub(super) async fn a_log_keeps_its_end<S: Store>(open: impl Fn() -> S) {
 pub(super) async fn erasing_removes_one_session_whole<S: Store>(open: impl Fn() -> S) {
     let store = open();
     let kept = stored(&store, created("ann", 5, 1)).await;
+    let result = TurnResult { turn: Some(1), response: "response".into() };
     let whole = Change {
         log: "text".into(),
         checkpoint: Some(Checkpoint { state: Some(vec![1]), sandbox: None, seq: 0 }),
-        results: vec![("turn".into(), "response".into())],
+        results: vec![("turn".into(), result.clone())],
         ..created("ann", 5, 1000)
     };
     let erased = stored(&store, whole).await;
-    assert_eq!(store.turn_result(erased, "turn").await.unwrap().unwrap(), b"response");
+    assert_eq!(store.turn_result(erased, "turn").await.unwrap(), Some(result));
     assert_eq!(store.turn_result(kept, "turn").await.unwrap(), None);
     store.erase(erased).await.unwrap();
 
@@ -211,11 +233,8 @@ pub(super) async fn a_shared_session_is_listed_within_its_tenant_only<S: Store>(
         stored(&store, Change { grants: Some(grants.clone()), ..created("ann", 5, 0) }).await;
     let own = stored(&store, created("bob", 3, 0)).await;
     let listed = async |owner| {
-        let found = store
-            .list(Query { owner, agent: "demo".into(), cwd: None, after: None, limit: 9 })
-            .await
-            .unwrap();
-        Vec::from_iter(found.iter().map(|session| session.id))
+        let found = store.list(all_of(owner)).await.unwrap();
+        Vec::from_iter(found.iter().map(|session| session.summary.id))
     };
     assert_eq!(
         (store.grants(shared).await.unwrap(), listed(owner("bob")).await),
@@ -285,6 +304,11 @@ pub(super) async fn the_ledger_pages_by_its_filters_and_outlives_sessions<S: Sto
             "{found:?}"
         );
     }
+    let sums = async |turn| {
+        serde_json::to_value(store.tokens(erased, turn).await.unwrap()).unwrap()["outputTokens"]
+            .take()
+    };
+    assert_eq!((sums(None).await, sums(Some(8)).await), (4.into(), 0.into()));
     let tenant = store.tenant("acme", ledger::day_of(lines[0].at)).await.unwrap();
     assert_eq!(
         (tenant.sessions, tenant.disk, tenant.tokens_by_day.iter().map(|day| day.1).sum()),
@@ -292,4 +316,36 @@ pub(super) async fn the_ledger_pages_by_its_filters_and_outlives_sessions<S: Sto
     );
     assert_eq!(store.tenant("zeta", 0).await.unwrap().sealed, Some(vec![9]));
     assert_eq!(store.tenant_names("", 9).await.unwrap(), ["acme", "zeta"]);
+}
+
+pub(super) async fn deliveries_are_due_in_order_with_a_share_for_each_tenant<S: Store>(
+    open: impl Fn() -> S,
+) {
+    let delivery = |(id, tenant): (&str, &str)| Delivery {
+        id: id.into(),
+        tenant: tenant.into(),
+        body: "{}".into(),
+        tries: 0,
+    };
+    let deliveries =
+        [("c", "acme"), ("b", "acme"), ("a", "acme"), ("d", "globex")].map(delivery).into();
+    stored(&open(), Change { deliveries, ..created("ann", 5, 0) }).await;
+    let (store, now) = (open(), ledger::now());
+    let due = async |at| {
+        Vec::from_iter(
+            store
+                .deliveries(at, 2)
+                .await
+                .unwrap()
+                .iter()
+                .map(|due| format!("{}{}", due.id, due.tries)),
+        )
+        .join(" ")
+    };
+
+    assert_eq!(due(now).await, "c0 b0 d0");
+    store.reschedule("c", Some(now + 1000)).await.unwrap();
+    store.reschedule("b", None).await.unwrap();
+    assert_eq!(due(now).await, "a0 d0");
+    assert_eq!(due(now + 1000).await, "c1 a0 d0");
 }

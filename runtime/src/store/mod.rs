@@ -6,6 +6,7 @@ mod row;
 mod seal;
 mod sqlite;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -16,7 +17,7 @@ pub(crate) use sqlite::Sqlite;
 
 use crate::id::FolderId;
 use crate::journal::Head;
-use crate::ledger::{Book, Line};
+use crate::ledger::{Book, Line, TokenSums};
 use crate::session::Grant;
 use crate::{Owner, Result, SandboxId, SessionId};
 
@@ -28,7 +29,7 @@ pub(crate) trait Store: Send + Sync {
     async fn session(&self, id: SessionId) -> Result<Option<(Record, Head)>>;
 
     /// The matching sessions, own and shared, the most recently updated first.
-    async fn list(&self, query: Query) -> Result<Vec<Summary>>;
+    async fn list(&self, query: Query) -> Result<Vec<Listed>>;
 
     /// The row that holds the entry `seq`, and those after it, up to about `bytes` of entries.
     async fn read(&self, id: SessionId, seq: u64, bytes: usize) -> Result<Vec<Row>>;
@@ -39,7 +40,16 @@ pub(crate) trait Store: Send + Sync {
     async fn recovery(&self, id: SessionId) -> Result<Option<Recovery>>;
 
     /// The response to the prompt that had this `turnId`, if its turn has ended.
-    async fn turn_result(&self, id: SessionId, turn_id: &str) -> Result<Option<Vec<u8>>>;
+    async fn turn_result(&self, id: SessionId, turn_id: &str) -> Result<Option<TurnResult>>;
+
+    /// What a session's model calls have used, in one turn or in all.
+    async fn tokens(&self, id: SessionId, turn: Option<u64>) -> Result<TokenSums>;
+
+    /// Of each tenant, the first `each` of those that are due at `now`.
+    async fn deliveries(&self, now: u64, each: usize) -> Result<Vec<Delivery>>;
+
+    /// Counts a try of a delivery. With no time for the next, it is removed.
+    async fn reschedule(&self, id: &str, due: Option<u64>) -> Result<()>;
 
     async fn grants(&self, id: SessionId) -> Result<Vec<Grant>>;
 
@@ -81,7 +91,9 @@ pub(crate) struct Change {
     /// The inputs up to this number have reached the sandbox, and are dropped.
     pub(crate) inputs_taken: Option<u64>,
     /// The responses of turns that have ended, by their `turnId`.
-    pub(crate) results: Vec<(Arc<str>, Vec<u8>)>,
+    pub(crate) results: Vec<(Arc<str>, TurnResult)>,
+    /// For webhooks. They are due at once.
+    pub(crate) deliveries: Vec<Delivery>,
     /// Replaces those whom the session is shared with.
     pub(crate) grants: Option<Vec<Grant>>,
     pub(crate) lines: Vec<Line>,
@@ -101,6 +113,7 @@ impl Change {
             inputs: Vec::new(),
             inputs_taken: None,
             results: Vec::new(),
+            deliveries: Vec::new(),
             grants: None,
             lines: Vec::new(),
             tenant: None,
@@ -122,7 +135,7 @@ impl Change {
             .inputs
             .iter()
             .map(|(_, line)| line)
-            .chain(self.results.iter().map(|(_, line)| line));
+            .chain(self.results.iter().map(|(_, result)| &result.response));
         record.chain(state).chain(rows).chain(lines.map(Vec::len)).sum::<usize>()
             + self.log.len()
             + self.lines.iter().map(|line| line.body.len()).sum::<usize>()
@@ -172,13 +185,44 @@ pub(crate) struct Summary {
     pub(crate) title: Option<String>,
     /// Milliseconds since 1970.
     pub(crate) updated_at: u64,
+    pub(crate) created_at: u64,
+    pub(crate) metadata: BTreeMap<String, String>,
 }
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Listed {
+    pub(crate) owner: Owner,
+    pub(crate) agent: String,
+    pub(crate) summary: Summary,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct TurnResult {
+    /// The number of its prompt's entry, if it began.
+    pub(crate) turn: Option<u64>,
+    pub(crate) response: Vec<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Delivery {
+    pub(crate) id: String,
+    pub(crate) tenant: Arc<str>,
+    pub(crate) body: String,
+    pub(crate) tries: usize,
+}
+
+/// How many deliveries of one tenant can wait. Past that, the oldest are dropped.
+pub(crate) const MAX_DELIVERIES: usize = 10_000;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Query {
     pub(crate) owner: Owner,
-    pub(crate) agent: String,
+    /// All of the owner's tenant's.
+    pub(crate) is_for_tenant: bool,
+    pub(crate) agent: Option<String>,
     pub(crate) cwd: Option<String>,
+    /// Labels that each must have.
+    pub(crate) metadata: BTreeMap<String, String>,
     /// The `updated_at` and id of the last session on the page before.
     pub(crate) after: Option<(u64, SessionId)>,
     pub(crate) limit: usize,

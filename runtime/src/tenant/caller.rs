@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Revoked, Tenant};
+use crate::settings::AgentSpec;
 use crate::{Error, Owner, Reason, Result};
 
 /// How long a caller who is past the request rate is left alone, so that refusing them stays cheap.
@@ -43,6 +44,15 @@ impl Caller {
         &self.owner
     }
 
+    pub fn role(&self) -> Role {
+        self.role
+    }
+
+    /// Those by which their token can be revoked.
+    pub fn token_names(&self) -> &[Revoked] {
+        &self.names[..self.names.len() - 1]
+    }
+
     /// Whether they are the same person, with the same rights.
     pub fn is(&self, other: &Self) -> bool {
         (&self.owner, self.role) == (&other.owner, other.role)
@@ -74,6 +84,10 @@ impl Caller {
             false => Err(Reason::Forbidden
                 .because("this needs the scope operator, or tenant:admin in that tenant")),
         }
+    }
+
+    pub(crate) fn may_use(&self, spec: &AgentSpec) -> bool {
+        spec.serves(&self.owner.tenant) && self.tenant.terms.load().allows(&spec.name)
     }
 
     pub(crate) fn must_operate(&self) -> Result<()> {

@@ -20,7 +20,7 @@ pub use caller::{Caller, Role};
 pub(crate) use quota::Place;
 use quota::{Gauge, Spending};
 pub(crate) use terms::{Kept, Revocation, Terms};
-pub use terms::{Layer, Purpose, Revoked, TenantSettings};
+pub use terms::{Layer, Purpose, Revoked, TenantSettings, Webhook};
 
 use crate::journal::Committer;
 use crate::ledger::Line;
@@ -32,10 +32,16 @@ pub(crate) const DEFAULT: &str = "default";
 /// A tenant that has been unused for this long is read from the store again.
 const FORGET_AFTER: Duration = Duration::from_secs(10 * 60);
 
+/// What the configuration has, by the names of tenants.
+pub(crate) struct Configured {
+    pub(crate) layers: BTreeMap<String, Layer>,
+    pub(crate) webhooks: BTreeMap<String, Webhook>,
+}
+
 pub(crate) struct Tenants {
     store: Arc<dyn Store>,
     sealer: Arc<Sealer>,
-    configured: ArcSwap<BTreeMap<String, Layer>>,
+    configured: ArcSwap<Configured>,
     known: DashMap<Arc<str>, Arc<Tenant>>,
 }
 
@@ -47,6 +53,8 @@ pub(crate) struct Tenant {
     editing: tokio::sync::Mutex<()>,
     /// Held while its ledger is read, so that others wait behind one such read at most.
     pub(crate) reading: tokio::sync::Mutex<()>,
+    /// Why the last try of its webhook failed, if it did.
+    pub(crate) webhook_failure: Mutex<Option<String>>,
     last_used: Mutex<Instant>,
     connections: Arc<Gauge>,
     pub(crate) active: Arc<Gauge>,
@@ -57,11 +65,7 @@ pub(crate) struct Tenant {
 }
 
 impl Tenants {
-    pub(crate) fn new(
-        store: Arc<dyn Store>,
-        sealer: Arc<Sealer>,
-        configured: BTreeMap<String, Layer>,
-    ) -> Self {
+    pub(crate) fn new(store: Arc<dyn Store>, sealer: Arc<Sealer>, configured: Configured) -> Self {
         Self { store, sealer, configured: ArcSwap::from_pointee(configured), known: DashMap::new() }
     }
 
@@ -91,6 +95,7 @@ impl Tenants {
                 changed: Notify::new(),
                 editing: Default::default(),
                 reading: Default::default(),
+                webhook_failure: Default::default(),
                 last_used: Instant::now().into(),
                 connections: Gauge::new(0),
                 active: Gauge::new(0),
@@ -104,11 +109,10 @@ impl Tenants {
 
     fn terms(&self, name: &str, kept: Kept, before: Option<&Terms>) -> Result<Terms> {
         let configured = self.configured.load();
-        Terms::new(
-            [DEFAULT, name].into_iter().filter_map(|name| configured.get(name)),
-            kept,
-            before,
-        )
+        let layers = [DEFAULT, name].into_iter().filter_map(|name| configured.layers.get(name));
+        let configured_webhook =
+            [name, DEFAULT].into_iter().find_map(|name| configured.webhooks.get(name)).cloned();
+        Ok(Terms { configured_webhook, ..Terms::new(layers, kept, before)? })
     }
 
     /// Changes what is stored of a tenant, together with the audit's line about that.
@@ -135,7 +139,7 @@ impl Tenants {
         Ok(())
     }
 
-    pub(crate) async fn reconfigure(&self, configured: BTreeMap<String, Layer>) {
+    pub(crate) async fn reconfigure(&self, configured: Configured) {
         self.configured.store(configured.into());
         for tenant in Vec::from_iter(self.known.iter().map(|tenant| tenant.clone())) {
             let _alone = tenant.editing.lock().await;
@@ -155,6 +159,7 @@ impl Tenants {
         names.extend(
             self.configured
                 .load()
+                .layers
                 .keys()
                 .filter(|name| *name != DEFAULT && name.as_str() > after)
                 .cloned(),

@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 
 use super::quota::{Period, Rate};
 use crate::hosts::Hosts;
-use crate::settings::{AgentSpec, Policy, Rule};
+use crate::settings::{AgentSpec, Briefing, Policy, RemoteServer, Rule};
 use crate::{Owner, Reason, Result};
 
 /// Some keys of [`TenantSettings`], as they were written.
@@ -26,6 +26,11 @@ pub struct TenantSettings {
     pub agents: Option<Vec<String>>,
     /// Replaces the gateway's.
     pub policy: Option<Policy>,
+    /// The loosest that a session may ask for. Unset, it is the tenant's own.
+    pub max_policy: Option<Policy>,
+    pub instructions: Option<String>,
+    pub model: Option<String>,
+    pub mcp_servers: Vec<RemoteServer>,
     /// Come after the gateway's.
     pub rules: Vec<Rule>,
     /// Beside those of the agent.
@@ -70,6 +75,14 @@ pub(crate) struct Kept {
     pub(crate) secrets: BTreeMap<Purpose, BTreeMap<String, String>>,
     /// By [`Revoked::id`].
     pub(crate) revocations: BTreeMap<String, Revocation>,
+    pub(crate) webhook: Option<Webhook>,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Webhook {
+    pub url: url::Url,
+    /// As Standard Webhooks writes it.
+    pub secret: String,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -116,6 +129,8 @@ pub(crate) struct Terms {
     /// The same, as written.
     pub(crate) merged: Layer,
     pub(crate) kept: Kept,
+    /// It holds unless the tenant has set another.
+    pub(crate) configured_webhook: Option<Webhook>,
     pub(super) requests: Option<Arc<Rate>>,
     /// Admins have a rate of their own, so that nobody's flood keeps them from ending it.
     pub(super) admin_requests: Option<Arc<Rate>>,
@@ -150,6 +165,7 @@ impl Terms {
             settings,
             merged,
             kept,
+            configured_webhook: None,
         })
     }
 
@@ -168,13 +184,25 @@ impl Terms {
         }
     }
 
+    pub(crate) fn webhook(&self) -> Option<&Webhook> {
+        self.kept.webhook.as_ref().or(self.configured_webhook.as_ref())
+    }
+
     pub(crate) fn allows(&self, agent: &str) -> bool {
         self.settings.agents.as_ref().is_none_or(|agents| agents.iter().any(|name| name == agent))
     }
 
     /// An agent as it serves this tenant.
     pub(crate) fn apply_to(&self, mut spec: Arc<AgentSpec>) -> Arc<AgentSpec> {
-        let TenantSettings { policy, rules, .. } = &self.settings;
+        let TenantSettings { policy, rules, instructions, model, mcp_servers, .. } = &self.settings;
+        let own = Briefing {
+            instructions: instructions.clone(),
+            model: model.clone(),
+            mcp_servers: mcp_servers.clone(),
+        };
+        if !own.is_empty() {
+            Arc::make_mut(&mut spec).briefing.add(own);
+        }
         if policy.is_some() || !rules.is_empty() {
             let permissions = &mut Arc::make_mut(&mut spec).permissions;
             permissions.policy = policy.unwrap_or(permissions.policy);

@@ -56,7 +56,7 @@ impl Agent {
     fn receive(&mut self, message: Value) {
         let (id, params) = (&message["id"], &message["params"]);
         let method = message["method"].as_str().unwrap_or_default();
-        if method != "session/prompt" {
+        if method != "session/prompt" || !params["prompt"][1].is_null() {
             self.received.lock().expect("no panic")[method] = params.clone();
         }
         let outcome = match (method, self.quirk.as_str()) {
@@ -101,6 +101,9 @@ impl Agent {
             ("session/resume", _) => Ok(self.settings("model", "small")),
             ("session/set_mode", "stubborn") => Err((-32603, "no")),
             ("session/set_mode", _) => Ok(json!({})),
+            ("session/set_config_option", _) if params["value"] == "huge" => {
+                Err((-32602, "no such model"))
+            }
             ("session/set_config_option", _) => {
                 let [id, value] =
                     ["configId", "value"].map(|key| params[key].as_str().unwrap_or_default());

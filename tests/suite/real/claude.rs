@@ -1,6 +1,8 @@
 //! What is tried with only one of the real agents.
 
 use super::{start, workspace_file};
+use acpgate_tests::real::MockModel;
+
 use crate::support::*;
 
 #[tokio::test]
@@ -109,4 +111,42 @@ async fn remembers_the_conversation_after_an_eviction_and_after_a_forced_kill() 
     assert_has(session_log(&gateway, &session).await, "it ignored a cancel");
     client.run(&session, "what-now").await;
     assert_has(model.request_with("what-now").await, "We have spoken before.");
+}
+
+#[tokio::test]
+async fn the_example_fixes_a_private_repository_and_pushes_a_branch() {
+    let host = GitHost::start(r"printf 'def add(a, b):\n    return a - b\n' >sum.py; printf 'checks.py\n__pycache__\n' >.gitignore").await;
+    let model = MockModel::start().await;
+    let settings = format!("egress.webhook_hosts = ['127.0.0.1:*']\n{}", host.route_for("claude"));
+    let gateway = Installation::with_real("claude", &model, &settings).await.start().await;
+
+    let mut example = python("python");
+    example.arg(acpgate_tests::repository().join("examples/fix_repository.py"));
+    example.args([
+        &format!("{}/app.git", host.url),
+        "mend-the-sum",
+        "--tenant",
+        "acme",
+        "--test",
+        "python3 checks.py",
+    ]);
+    example.args(["--setup", "echo 'import sum; assert sum.add(1, 2) == 3' >checks.py"]);
+    let token = gateway.token_for("acme", "backend", "1h", "tenant:admin");
+    example.envs([
+        ("ACPGATE_URL", &*gateway.url),
+        ("ACPGATE_TOKEN", &token),
+        ("GIT_TOKEN", "planted-one"),
+        ("no_proxy", "*"),
+    ]);
+    let printed = run_aside(example).await;
+
+    for line in
+        [host.git("rev-parse main").trim(), "question.opened", "turn.ended", "That is done."]
+    {
+        assert_has(&printed, line);
+    }
+    assert_has(host.git("show agent-fix:sum.py"), "a + b");
+    assert_eq!(host.git("show --format=%an --name-only agent-fix"), "Fixer\n\nsum.py\n");
+    assert_has(model.request_with("mend-the-sum").await, "Change as little as you can");
+    assert!(!gateway.log().contains("planted"));
 }

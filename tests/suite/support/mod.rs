@@ -1,6 +1,7 @@
 //! What the tests share.
 
 mod client;
+mod git;
 mod proxy;
 mod registry;
 mod rest;
@@ -14,9 +15,10 @@ use std::process::{Command, Output};
 pub(crate) use acpgate_tests::Transport::{Http1, Http2, WebSocket};
 pub(crate) use acpgate_tests::{Endpoint, Gateway, Installation, Transport, eventually};
 pub(crate) use client::{Client, reason};
+pub(crate) use git::{COMMIT, GitHost};
 pub(crate) use proxy::Proxy;
 pub(crate) use registry::{Registry, with_tools};
-pub(crate) use rest::User;
+pub(crate) use rest::{RestSession, User};
 pub(crate) use rustix::process::Signal;
 pub(crate) use serde_json::{Value, json};
 pub(crate) use servers::{PrivateCa, echo, forward_proxy, serve, serve_at};
@@ -51,8 +53,30 @@ pub(crate) fn closed_port() -> (tokio::net::TcpSocket, u16) {
 /// Runs a command that must succeed, and returns what it printed.
 pub(crate) fn run(command: &mut Command) -> String {
     let Output { status, stdout, stderr } = command.output().unwrap();
-    assert!(status.success(), "{command:?}: {status}\n{}", String::from_utf8_lossy(&stderr));
+    assert!(
+        status.success(),
+        "{command:?}: {status}\n{}",
+        String::from_utf8_lossy(&[stdout, stderr].concat())
+    );
     String::from_utf8(stdout).unwrap()
+}
+
+pub(crate) fn sh(folder: impl AsRef<Path>, script: &str) -> String {
+    run(Command::new("sh").args(["-ec", script]).current_dir(folder))
+}
+
+/// Like [`run`], for one that calls a server of this test's.
+pub(crate) async fn run_aside(mut command: Command) -> String {
+    tokio::task::spawn_blocking(move || run(&mut command)).await.unwrap()
+}
+
+/// Settings under which the scripted agent has a shell and git, on either backend.
+pub(crate) fn with_shell() -> String {
+    format!("agents.scripted.image = '{}'\n", acpgate_tests::real::IMAGE)
+}
+
+pub(crate) fn python(program: &str) -> Command {
+    Command::new(acpgate_tests::repository().join(".cache/python/bin").join(program))
 }
 
 pub(crate) fn docker(arguments: &[&str]) -> String {
@@ -78,11 +102,13 @@ pub(crate) async fn until_asleep(gateway: &Gateway) {
     eventually("no sandbox is left", async || gateway.sandboxes().is_empty()).await;
 }
 
-/// Whether any file below `folder` holds `text`.
+/// Whether any file below `folder` holds `text`, but for the gateway's copy of itself.
 pub(crate) fn any_file_holds(folder: &Path, text: &str) -> bool {
     std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap()).any(|entry| {
         match entry.file_type().unwrap() {
-            kind if kind.is_dir() => any_file_holds(&entry.path(), text),
+            kind if kind.is_dir() => {
+                entry.file_name() != "program" && any_file_holds(&entry.path(), text)
+            }
             kind => {
                 kind.is_file()
                     && memchr::memmem::find(

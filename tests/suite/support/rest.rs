@@ -1,6 +1,6 @@
 //! Someone with a token, calling the gateway.
 
-use super::{Client, Endpoint, Gateway, Http1, Value, WebSocket};
+use super::{Client, Endpoint, Gateway, Http1, Value, WebSocket, json};
 
 #[derive(Clone)]
 pub(crate) struct User {
@@ -75,5 +75,68 @@ impl User {
 
     pub(crate) async fn session(&self) -> (Client, String) {
         Client::with_session(&self.endpoint, WebSocket).await
+    }
+}
+
+/// A session, as a caller of REST has it.
+pub(crate) struct RestSession {
+    pub(crate) user: User,
+    pub(crate) id: String,
+}
+
+impl RestSession {
+    /// One of ann's.
+    pub(crate) async fn create(gateway: &Gateway, setup: Value) -> Self {
+        let user = User::with_token(gateway, gateway.token.clone());
+        let id = user.must("POST /v1/sessions", setup).await["id"].as_str().unwrap().into();
+        Self { user, id }
+    }
+
+    /// `line` is a method, and what follows the session's own path.
+    pub(crate) fn line(&self, line: &str) -> String {
+        let (method, rest) = line.split_once(' ').unwrap_or((line, ""));
+        format!("{method} /v1/sessions/{}{rest}", self.id)
+    }
+
+    pub(crate) async fn must(&self, line: &str, body: Value) -> Value {
+        self.user.must(&self.line(line), body).await
+    }
+
+    pub(crate) async fn get(&self, rest: &str) -> Value {
+        self.must(&format!("GET {rest}"), Value::Null).await
+    }
+
+    /// The status and the body.
+    pub(crate) async fn bytes(&self, line: &str, body: impl Into<reqwest::Body>) -> (u16, Vec<u8>) {
+        let response = self.user.request(&self.line(line)).body(body).send().await.unwrap();
+        (response.status().as_u16(), response.bytes().await.unwrap().into())
+    }
+
+    /// The status, a space, and the body.
+    pub(crate) async fn text(&self, line: &str, body: impl Into<reqwest::Body>) -> String {
+        let (status, body) = self.bytes(line, body).await;
+        format!("{status} {}", String::from_utf8_lossy(&body))
+    }
+
+    /// Returns the turn, once it has ended or waits for an answer.
+    pub(crate) async fn turn(&self, text: &str) -> Value {
+        let turn = self.must("POST /prompts", json!({ "text": text })).await;
+        self.until_rest(&turn).await
+    }
+
+    pub(crate) async fn until_rest(&self, turn: &Value) -> Value {
+        self.get(&format!("/turns/{}?waitMs=80000", turn["id"].as_str().unwrap())).await
+    }
+
+    /// Runs a command that must succeed, and returns its stdout.
+    pub(crate) async fn sh(&self, command: &str) -> String {
+        let ran = self.must("POST /exec", json!({ "command": ["sh", "-ec", command] })).await;
+        assert_eq!(ran["exitCode"], 0, "{ran}");
+        ran["stdout"].as_str().unwrap().into()
+    }
+
+    pub(crate) async fn sleep(&self) {
+        self.must("POST /close", Value::Null).await;
+        assert_eq!(self.get("").await["state"], "asleep");
     }
 }

@@ -93,8 +93,10 @@ impl Bridge {
                     error
                 }
                 Err(Failure::Final(error)) => return Err(error),
-                Err(Failure::Refused(error)) if !has_worked => return Err(error),
-                Err(Failure::Refused(error) | Failure::Passing(error)) => error,
+                Err(Failure::Refused(error) | Failure::Expired(error)) if !has_worked => {
+                    return Err(error);
+                }
+                Err(failure) => failure.into_error(),
             };
             if since.elapsed() > if has_worked { self.patience } else { FIRST_PATIENCE } {
                 return Err(error);

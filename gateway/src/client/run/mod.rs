@@ -5,6 +5,7 @@ mod screen;
 
 use std::collections::VecDeque;
 use std::io;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
@@ -16,7 +17,9 @@ use question::Questions;
 use screen::Screen;
 
 use super::bridge::{Bridge, Editor, parse};
+use super::folder::{Folder, Way};
 use super::remote::{Options, Remote};
+use super::rest::Rest;
 
 /// The ids of the three requests.
 const INITIALIZE: u64 = 1;
@@ -29,7 +32,7 @@ const INTERRUPTED: u8 = 130;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exit status: 0 if the turn ended well, 1 if it failed, 3 if the agent stopped early, 130 after Ctrl-C."
+    after_help = "Exit status: 0 if the turn ended well, 1 if it failed, 3 if the agent stopped early, 4 if a change could not be applied, 130 after Ctrl-C."
 )]
 pub(crate) struct Arguments {
     /// What to say to the agent; - reads it from stdin
@@ -37,6 +40,18 @@ pub(crate) struct Arguments {
     /// Go on with this session [default: a new one]
     #[arg(long, value_name = "ID")]
     session: Option<String>,
+    /// Upload this folder, without what its .gitignore names
+    #[arg(long, value_name = "FOLDER")]
+    dir: Option<PathBuf>,
+    /// Bring the agent's changes back into that folder, if the turn ends well
+    #[arg(long, requires = "dir")]
+    apply: bool,
+    /// Start from a clone of this repository
+    #[arg(long, value_name = "URL", conflicts_with_all = ["dir", "session"])]
+    git: Option<String>,
+    /// Its branch, tag or commit
+    #[arg(long = "ref", value_name = "NAME", requires = "git")]
+    revision: Option<String>,
     /// Approve, once each, all that would be asked
     #[arg(long)]
     yes: bool,
@@ -56,10 +71,16 @@ pub(crate) fn run(mut arguments: Arguments) -> Result<ExitCode> {
         arguments.prompt = text.trim_start_matches('\u{feff}').into();
     }
     ensure!(!arguments.prompt.trim().is_empty(), "the prompt is empty");
-    let remote = Remote::find(arguments.url.take(), &arguments.options)?;
-    let (bridge, editor) = Bridge::new(remote, arguments.options.reconnect_for);
+    let Options { agent, login, reconnect_for } = &arguments.options;
+    let remote = Remote::find(arguments.url.take(), agent.as_deref(), login)?;
+    let folder = arguments
+        .dir
+        .as_ref()
+        .map(|dir| Folder::open(dir, Rest::new(remote.clone(), *reconnect_for)?));
+    let (bridge, editor) = Bridge::new(remote.clone(), *reconnect_for);
     let turn = Turn {
         editor,
+        folder: folder.transpose()?,
         due: VecDeque::new(),
         screen: Screen::new(arguments.json),
         questions: Questions::new(arguments.yes),
@@ -82,6 +103,7 @@ pub(crate) fn run(mut arguments: Arguments) -> Result<ExitCode> {
 struct Turn {
     arguments: Arguments,
     editor: Editor,
+    folder: Option<Folder>,
     /// Messages for the gateway.
     due: VecDeque<Value>,
     screen: Screen,
@@ -123,7 +145,12 @@ impl Turn {
                 }
                 lines = self.editor.down.recv() => {
                     for line in lines.context("the connection has ended")?.lines() {
-                        if let Some(status) = self.on_message(parse(line))? {
+                        let ended = tokio::select! {
+                            biased;
+                            ended = self.on_message(parse(line)) => ended?,
+                            _ = interrupt.recv() => Some(INTERRUPTED),
+                        };
+                        if let Some(status) = ended {
                             return Ok(status);
                         }
                     }
@@ -134,7 +161,7 @@ impl Turn {
         }
     }
 
-    fn on_message(&mut self, message: Value) -> Result<Option<u8>> {
+    async fn on_message(&mut self, message: Value) -> Result<Option<u8>> {
         let (id, params) = (&message["id"], &message["params"]);
         match message["method"].as_str() {
             Some("_acpgate/state") => self.is_own_turn |= params["turnId"] == *self.turn_id,
@@ -149,13 +176,13 @@ impl Turn {
                 );
             }
             Some(_) => {}
-            None => return self.on_response(&message),
+            None => return self.on_response(&message).await,
         }
         Ok(None)
     }
 
-    fn on_response(&mut self, response: &Value) -> Result<Option<u8>> {
-        let Arguments { session, prompt, .. } = &mut self.arguments;
+    async fn on_response(&mut self, response: &Value) -> Result<Option<u8>> {
+        let Arguments { session, prompt, git, revision, apply, .. } = &mut self.arguments;
         match response["id"].as_u64() {
             _ if !response["error"].is_null() => {
                 self.screen.end(session.as_deref(), response)?;
@@ -167,6 +194,10 @@ impl Turn {
                 if let Some(session) = session {
                     params["sessionId"] = session.as_str().into();
                 }
+                if let Some(url) = git {
+                    params["_meta"] =
+                        json!({ "acpgate": { "git": { "url": url, "ref": revision } } });
+                }
                 let method = if session.is_some() { "session/resume" } else { "session/new" };
                 self.request(OPEN, method, params);
             }
@@ -175,18 +206,33 @@ impl Turn {
                     response["result"]["sessionId"].as_str().unwrap_or_default().into()
                 });
                 self.screen.begin(id)?;
+                if let Some(folder) = &self.folder {
+                    self.screen.synced(
+                        &folder.sync(id, if *apply { Way::Both } else { Way::Up }).await?,
+                    )?;
+                }
                 let meta = json!({ "acpgate": { "turnId": self.turn_id } });
                 let params = json!({ "sessionId": id, "prompt": [{ "type": "text", "text": prompt }], "_meta": meta });
                 self.request(PROMPT, "session/prompt", params);
                 self.is_prompted = true;
             }
             Some(PROMPT) => {
-                self.screen.end(session.as_deref(), response)?;
-                return Ok(Some(match response["result"]["stopReason"].as_str() {
+                let mut status = match response["result"]["stopReason"].as_str() {
                     Some("end_turn") => 0,
                     _ if self.is_interrupted => INTERRUPTED,
                     _ => STOPPED_EARLY,
-                }));
+                };
+                match self.folder.as_ref().zip(session.as_deref()) {
+                    Some((folder, id)) if *apply && status == 0 => {
+                        let report = folder.sync(id, Way::Down).await?;
+                        self.screen.synced(&report)?;
+                        status = report.status();
+                    }
+                    Some((_, id)) => self.screen.remark(&format!("Nothing was applied. See `acpgate sessions diff {id}`, and then `acpgate sessions apply`."))?,
+                    None => {}
+                }
+                self.screen.end(session.as_deref(), response)?;
+                return Ok(Some(status));
             }
             _ => {}
         }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde_json::{Map, Value, json};
 use similar::TextDiff;
 
+use crate::client::folder::Report;
 use crate::terminal::{inert, inert_json, inert_line};
 
 /// Past this many open tool calls, an agent is taken not to end them.
@@ -44,6 +45,10 @@ impl Screen {
             json!({ "type": "session", "sessionId": session }),
             &[format!("Session {session}")],
         )
+    }
+
+    pub(super) fn synced(&mut self, report: &Report) -> io::Result<()> {
+        self.show(report.to_json(), &report.lines())
     }
 
     pub(super) fn update(&mut self, update: &Value) -> io::Result<()> {

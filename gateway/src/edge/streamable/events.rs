@@ -5,18 +5,16 @@ use std::pin::pin;
 use std::time::Duration;
 
 use acpgate_runtime::{Error, Lanes, Reason, Share};
-use http::{HeaderName, StatusCode, header};
 use pingora::protocols::http::ServerSession;
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::{Instant, sleep};
 
-use super::EVENT_STREAM;
 use super::connections::Stream;
 use super::sent::{Item, Sent};
 use crate::auth::Principal;
 use crate::edge::Edge;
 use crate::edge::cors::Cors;
-use crate::edge::respond::Response;
+use crate::edge::respond::{EVENT_STREAM, KEEPALIVE, Response, cut_short};
 
 pub(in crate::edge) struct Events {
     stream: Stream,
@@ -54,16 +52,9 @@ impl Events {
         cors: &Cors,
         http: &mut ServerSession,
     ) -> pingora::Result<()> {
-        let mut head = Response::empty(StatusCode::OK)
-            .body(EVENT_STREAM, "")
-            .header(header::CACHE_CONTROL, "no-cache, no-transform")
-            .header(HeaderName::from_static("x-accel-buffering"), "no");
-        if !http.is_http2() {
-            head = head.header(header::TRANSFER_ENCODING, "chunked");
-        }
         let (replaced, principal) = (self.stream.replaced.clone(), self.principal.clone());
         let serving = async {
-            http.write_response_header(cors.open(head).head()?).await?;
+            cors.open(Response::stream(EVENT_STREAM)).send_head(http).await?;
             tokio::select! {
                 repeated = Box::pin(self.repeat(http)) => repeated?,
                 _ = principal.ended() => return Err(cut_short()),
@@ -125,7 +116,7 @@ impl Events {
                 },
                 // A proxy may hold the head back until there is a body, so this also comes first.
                 () = &mut quiet => {
-                    batch.bytes.extend_from_slice(b": keepalive\n\n");
+                    batch.bytes.extend_from_slice(KEEPALIVE);
                     quiet.as_mut().reset(Instant::now() + keepalive);
                     Share::default()
                 }
@@ -155,8 +146,4 @@ impl Batch {
         self.bytes.extend_from_slice(message);
         self.bytes.extend_from_slice(b"\n\n");
     }
-}
-
-fn cut_short() -> Box<pingora::Error> {
-    pingora::Error::new_down(pingora::ErrorType::ConnectionClosed)
 }

@@ -11,7 +11,7 @@ use pingora::protocols::http::ServerSession;
 pub(super) use connections::Connections;
 pub(super) use events::Events;
 
-use super::respond::{Refusal, Response};
+use super::respond::{EVENT_STREAM, Refusal, Response};
 use super::{Edge, Outcome, body};
 use crate::auth::Principal;
 
@@ -19,7 +19,6 @@ pub(super) const CONNECTION_ID: HeaderName = HeaderName::from_static("acp-connec
 const SESSION_ID: HeaderName = HeaderName::from_static("acp-session-id");
 const LAST_EVENT_ID: HeaderName = HeaderName::from_static("last-event-id");
 const JSON: &str = "application/json";
-const EVENT_STREAM: &str = "text/event-stream";
 
 pub(super) async fn post(
     edge: &Edge,

@@ -10,7 +10,7 @@ use crate::Owner;
 use crate::connection::Reply;
 use crate::journal::State;
 use crate::ledger::Line;
-use crate::session::{Command, Errand, Event, Request, Response, Ticket};
+use crate::session::{Command, Errand, Event, Request, Response, Snapshot, Ticket};
 
 /// Stands for the errands, which have no client.
 const ERRANDS: Ticket = Ticket(u64::MAX);
@@ -29,6 +29,8 @@ impl Driver {
             }
             Command::Detach(outbox) => self.clients.retain(|client| !Arc::ptr_eq(client, &outbox)),
             Command::Errand(errand, audit, waiter) => self.run_errand(errand, audit, waiter),
+            Command::Look(sender) if self.machine.exists() => drop(sender.send(self.snapshot())),
+            Command::Look(_) => {}
             Command::Measured(size) => self.note_size(size),
         }
     }
@@ -38,18 +40,22 @@ impl Driver {
             if let Some(turn_id) = &sender.turn_id {
                 match self.all.store.turn_result(self.summary.id, turn_id).await {
                     Ok(None) => {}
-                    Ok(Some(line)) => return reply.send(Response::from_line(&line)),
+                    Ok(Some(ended)) => return reply.send(Response::from_line(&ended.response)),
                     Err(error) => return reply.send(Response::Error(error)),
                 }
             }
             if refusal.is_none()
                 && sender.turn_id.as_ref().is_none_or(|id| !self.machine.has_prompt(id))
             {
-                *refusal = self.account.tenant.admit_prompt(&self.spec.name).err();
+                *refusal = self
+                    .account
+                    .check_budget()
+                    .and_then(|()| self.account.tenant.admit_prompt(&self.spec.name))
+                    .err();
             }
         }
         // A client that keeps coming back to one turn leaves a request behind each time.
-        for (ticket, _) in self.replies.extract_if(|_, reply| reply.outbox().is_closed()) {
+        for (ticket, _) in self.replies.extract_if(|_, reply| reply.is_abandoned()) {
             self.machine.handle(Event::Abandon(ticket), Instant::now());
         }
 
@@ -60,7 +66,7 @@ impl Driver {
             Request::Attach { .. } if *actor != self.acl.owner => {
                 self.audit(actor, "session.load", Value::Null)
             }
-            Request::Create | Request::Attach { .. } => {}
+            Request::Create | Request::Attach { .. } | Request::Visit => {}
             _ => self.attach(&outbox),
         }
         let action = match request {
@@ -80,6 +86,23 @@ impl Driver {
         };
         self.replies.insert(ticket, reply);
         self.handle_for(actor, action, Event::Request(ticket, request));
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        let (machine, (turn_id, queued)) = (&self.machine, self.machine.turn_ids());
+        let running = self.agent.as_ref().filter(|_| machine.is_ready());
+        Snapshot {
+            summary: self.summary.clone(),
+            state: machine.state(),
+            head: machine.head(),
+            spec: machine.spec().clone(),
+            base_commit: machine.memory().base_commit.clone().filter(|commit| !commit.is_empty()),
+            has_had_turn: machine.memory().has_had_turn,
+            turn_id,
+            queued,
+            questions: machine.open_questions_by_number(),
+            sandbox: running.map(|running| running.agent.sandbox.occupancy.clone()),
+        }
     }
 
     /// An event that changes nothing is not audited, so no flood of them fills the ledger.
@@ -111,6 +134,12 @@ impl Driver {
                         self.machine.handle(Event::Credentials(credentials), Instant::now());
                     }
                     Err(error) => return drop(waiter.send(Err(error))),
+                }
+            }
+            Errand::Note { has_filled } => {
+                self.books.lines.extend(audit);
+                if has_filled && !self.machine.memory().prompted {
+                    self.machine.handle(Event::Refilled, Instant::now());
                 }
             }
             Errand::Recheck => {

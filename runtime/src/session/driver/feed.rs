@@ -11,6 +11,7 @@ use super::{Acquired, Driver, Inbox, Running};
 use crate::acp::Method;
 use crate::agent::{Agent, Report};
 use crate::sandbox::{Claim, Signal};
+use crate::session::machine::Prepared;
 use crate::session::{Command, Event};
 use crate::settings::AgentSpec;
 use crate::tenant::Place;
@@ -22,6 +23,7 @@ const SIGNALS: usize = 16;
 pub(super) enum Wake {
     Command(Box<Command>),
     Acquired(Box<Acquired>),
+    Prepared(Box<Prepared>),
     Output(Result<()>),
     Signal(Signal),
     Deadline,
@@ -35,10 +37,11 @@ impl Driver {
         timer: Pin<&mut Sleep>,
         stopped: Pin<&mut impl Future>,
     ) -> Wake {
-        let acquired = async {
-            match &mut self.acquiring {
-                Some((_, acquiring)) => acquiring.await,
-                None => pending().await,
+        let awaited = async {
+            match (&mut self.acquiring, &mut self.preparing) {
+                (Some((_, acquiring)), _) => Wake::Acquired(acquiring.await.into()),
+                (_, Some(preparing)) => Wake::Prepared(preparing.await.into()),
+                _ => pending().await,
             }
         };
         let from_agent = async {
@@ -55,7 +58,7 @@ impl Driver {
             _ = stopped => Wake::Shutdown,
             () = timer => Wake::Deadline,
             Some(command) = inbox.recv() => Wake::Command(command),
-            acquired = acquired => Wake::Acquired(acquired.into()),
+            wake = awaited => wake,
             wake = from_agent => wake,
         }
     }
@@ -67,10 +70,15 @@ impl Driver {
                 (Some((asked, _)), Ok((agent, place))) => self.take_agent(agent, place, asked),
                 (_, failed) => Event::Gone(failed.err().unwrap_or_else(Error::shutting_down)),
             },
+            Wake::Prepared(prepared) => {
+                self.preparing = None;
+                Event::Prepared(*prepared)
+            }
             Wake::Output(Ok(())) => return self.feed_output(),
             Wake::Output(Err(error)) => Event::Gone(error),
             Wake::Signal(Signal::Evict { spell }) => Event::Evict { spell },
             Wake::Signal(Signal::Activity) => Event::Activity,
+            Wake::Signal(Signal::Visit) => Event::Visited,
             Wake::Signal(Signal::ModelCall(failure)) => Event::ModelCall(failure),
             Wake::Signal(Signal::Log(line)) => Event::Log(line),
             Wake::Signal(Signal::Measured(size)) => return self.note_size(size),
@@ -126,8 +134,9 @@ impl Driver {
             }),
             None => current,
         };
-        self.machine
-            .handle(Event::Reconfigured(self.terms.apply_to(self.spec.clone())), Instant::now());
+        let served = super::load::serving(&self.spec, &self.terms, self.machine.memory());
+        self.account.follow(self.machine.memory(), &served);
+        self.machine.handle(Event::Reconfigured(served), Instant::now());
     }
 
     fn take_agent(&mut self, mut agent: Agent, place: Place, asked: Instant) -> Event<'static> {

@@ -2,20 +2,23 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use serde_json::json;
 use tokio::time::Instant;
 
 use super::{Books, Driver};
 use crate::agent::Agent;
-use crate::journal::Head;
+use crate::journal::{Head, State};
 use crate::pool::Slot;
 use crate::sandbox::{Folder, Sandbox};
 use crate::session::machine::{Checkpoint, Machine};
 use crate::session::memory::Memory;
 use crate::session::{Acl, Event, NewSession, Sessions, Setup};
+use crate::settings::AgentSpec;
 use crate::store::{Recovery, Summary};
-use crate::{Account, Error, Reason, Result, SessionId};
+use crate::tenant::Terms;
+use crate::{Account, Error, Reason, Result, SessionId, ledger};
 
 /// How much of the journal is read at once.
 const BATCH: usize = 1024 * 1024;
@@ -41,19 +44,22 @@ impl Driver {
         let terms = tenant.terms.load_full();
         let mut memory = Memory::new(Setup::default());
         let (cwd, place, orphan) = match beginning {
-            Beginning::New(new) => {
-                memory.credentials = memory.credentials.changed(new.credentials, &spec.routes)?;
-                memory.setup = new.setup;
+            Beginning::New(mut new) => {
+                new.wishes.check(&terms.apply_to(spec.clone()), &terms)?;
+                memory.credentials =
+                    memory.credentials.changed(new.wishes.take_credentials()?, &spec.routes)?;
+                (memory.setup, *memory.wishes) = (new.setup, new.wishes);
                 (new.cwd, Some(tenant.admit_session(agent)?), None)
             }
             Beginning::Stored(orphan) => (String::new(), None, orphan),
         };
         let account = Account::new(&all, id, acl.owner.clone(), tenant);
-        account.follow(&memory);
+        let (served, metadata) = (serving(&spec, &terms, &memory), memory.wishes.metadata.clone());
+        account.follow(&memory, &served);
         let mut driver = Box::new(Self {
             machine: Machine::new(
                 id,
-                terms.apply_to(spec.clone()),
+                served,
                 all.limits.clone(),
                 memory,
                 Head::default(),
@@ -65,11 +71,20 @@ impl Driver {
             spec,
             terms,
             books: Books { place, ..Books::default() },
-            summary: Summary { id, cwd, title: None, updated_at: 0 },
+            summary: Summary {
+                id,
+                cwd,
+                title: None,
+                updated_at: 0,
+                created_at: ledger::now(),
+                metadata,
+            },
             folder: None,
             checkpoint: Some(Checkpoint::default()),
             is_behind: false,
             acquiring: None,
+            preparing: None,
+            shown: State::Asleep,
             agent: None,
             clients: Vec::new(),
             replies: HashMap::new(),
@@ -92,15 +107,12 @@ impl Driver {
         let (all, id) = (self.all.clone(), self.summary.id);
         let (record, head) = all.store.session(id).await?.ok_or_else(Error::session_not_found)?;
         let memory: Memory = all.sealer.open_json(&id.0, record.sealed)?;
-        self.account.follow(&memory);
-        self.machine = Machine::new(
-            id,
-            self.terms.apply_to(self.spec.clone()),
-            all.limits.clone(),
-            memory,
-            head,
-            Instant::now(),
-        );
+        let served = serving(&self.spec, &self.terms, &memory);
+        self.account.follow(&memory, &served);
+        if memory.wishes.max_tokens.is_some() {
+            self.account.spent.store(all.store.tokens(id, None).await?.total(), Ordering::Relaxed);
+        }
+        self.machine = Machine::new(id, served, all.limits.clone(), memory, head, Instant::now());
         (self.books.stored_size, self.books.size) = (record.disk, record.disk);
         (self.summary, self.folder) = (record.summary, Some(all.sandboxes.folder(record.folder)));
 
@@ -165,4 +177,9 @@ impl Driver {
         );
         Ok(())
     }
+}
+
+/// The agent as it serves one session of a tenant.
+pub(super) fn serving(spec: &Arc<AgentSpec>, terms: &Terms, memory: &Memory) -> Arc<AgentSpec> {
+    memory.wishes.apply_to(terms.apply_to(spec.clone()), terms)
 }

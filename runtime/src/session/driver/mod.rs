@@ -7,6 +7,8 @@ mod feed;
 mod load;
 mod perform;
 mod persist;
+mod prepare;
+mod webhooks;
 
 use std::collections::HashMap;
 use std::pin::pin;
@@ -22,7 +24,7 @@ use books::Books;
 use feed::Wake;
 pub(super) use load::Beginning;
 
-use super::machine::{Action, Checkpoint, Event, Machine, Request, Response, Ticket};
+use super::machine::{Action, Checkpoint, Event, Machine, Prepared, Request, Response, Ticket};
 use super::{Acl, Command, Errand, LINGER, Sessions};
 use crate::agent::Agent;
 use crate::connection::{Outbox, Reply};
@@ -60,6 +62,9 @@ pub(super) struct Driver {
     /// The store has failed, and the machine's step says what followed from that.
     is_behind: bool,
     acquiring: Option<(Instant, BoxFuture<'static, Acquired>)>,
+    preparing: Option<BoxFuture<'static, Prepared>>,
+    /// The one that its handles show.
+    shown: State,
     agent: Option<Box<Running>>,
     clients: Vec<Arc<Outbox>>,
     replies: HashMap<Ticket, Reply>,
@@ -180,9 +185,20 @@ impl Driver {
             Err(error) if !erases => Box::pin(self.start_over(error)).await,
             _ => {
                 self.is_behind = false;
+                self.publish();
                 self.storing.drain(..).for_each(|waiter| drop(waiter.send(Ok(()))));
                 self.perform(step.actions).await
             }
+        }
+    }
+
+    fn publish(&mut self) {
+        self.account.turn.store(self.machine.head().open_turn.unwrap_or(0), Ordering::Relaxed);
+        if self.shown != self.machine.state()
+            && let Some(handle) = self.all.live.get(&self.summary.id)
+        {
+            self.shown = self.machine.state();
+            *handle.state.lock() = self.shown;
         }
     }
 

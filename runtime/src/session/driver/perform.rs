@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use tokio::time::Instant;
 
 use super::Driver;
-use crate::Result;
 use crate::agent::Agent;
 use crate::connection::Outbox;
 use crate::session::machine::Action;
 use crate::session::{Response, Sessions};
+use crate::{Reason, Result};
 
 impl Driver {
     pub(super) async fn perform(&mut self, actions: Vec<Action>) -> Result<()> {
@@ -36,13 +37,25 @@ impl Driver {
                 Action::Acquire => {
                     self.follow_terms();
                     let (pool, spec, folder) =
-                        (self.all.pool.clone(), self.spec.clone(), self.folder.clone());
+                        (self.all.pool.clone(), self.machine.spec().clone(), self.folder.clone());
                     let tenant = self.account.tenant.clone();
                     let acquiring = async move {
+                        if !spec.serves(&tenant.name) {
+                            return Err(
+                                Reason::Forbidden.because("this agent now serves another tenant")
+                            );
+                        }
                         let place = pool.admit_tenant(&tenant).await?;
                         Ok((pool.acquire(spec, tenant.name.clone(), folder).await?, place))
                     };
                     self.acquiring = Some((Instant::now(), Box::pin(acquiring)));
+                }
+                Action::Prepare(preparation) => {
+                    let sandbox =
+                        self.agent.as_ref().map(|running| running.agent.sandbox.occupancy.clone());
+                    self.preparing = sandbox.map(|sandbox| {
+                        super::prepare::run(sandbox, self.spec.clone(), *preparation).boxed()
+                    });
                 }
                 Action::Stop => Box::pin(self.stop()).await,
                 Action::Erase(tickets) => {
@@ -80,7 +93,7 @@ impl Driver {
     }
 
     pub(super) async fn stop(&mut self) {
-        self.acquiring = None;
+        (self.acquiring, self.preparing) = (None, None);
         if let Some(running) = self.agent.take() {
             tracing::info!(session = %self.summary.id, "a session's agent is stopped");
             self.all.pool.release(running.agent).await;

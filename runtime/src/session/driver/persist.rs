@@ -23,17 +23,21 @@ impl Driver {
             let is_awaited = |action: &Action| {
                 !matches!(action, Action::Record(_) | Action::Idle { .. } | Action::Busy)
             };
+            let has_deliveries = !change.deliveries.is_empty();
             let committed =
                 self.all.committer.commit(change, step.actions.iter().any(is_awaited)).await;
             if is_new && committed.is_err() {
                 self.folder.take().map(|folder| folder.disown());
             }
             committed?;
+            if has_deliveries {
+                self.all.has_deliveries.notify_one();
+            }
             self.books.place.take().into_iter().for_each(Place::keep);
             self.account.tenant.note_disk(self.books.stored_size, self.books.size);
             self.books.stored_size = self.books.size;
             if step.save {
-                self.account.follow(self.machine.memory());
+                self.account.follow(self.machine.memory(), self.machine.spec());
             }
         }
         self.with_agent(|_, agent| agent.link.acknowledge());
@@ -59,6 +63,7 @@ impl Driver {
         self.meter(step);
         let mut change = Change {
             rows,
+            deliveries: self.deliveries(step),
             lines: std::mem::take(&mut self.books.lines),
             record: self.record(step),
             log: std::mem::take(&mut self.log),

@@ -33,6 +33,7 @@ pub(crate) struct Checkpoint {
 struct SavedAgent {
     requests: u64,
     muted: bool,
+    is_briefed: bool,
     is_guarded: bool,
     retires_at: Option<Deadline>,
     questions: BTreeMap<u64, Arc<Question>>,
@@ -76,6 +77,7 @@ impl Machine {
         let agent = self.is_ready().then(|| SavedAgent {
             requests: self.requests,
             muted: self.muted,
+            is_briefed: self.is_briefed,
             is_guarded: self.is_guarded,
             retires_at: self.retires_at.map(Deadline),
             questions: self.questions.clone(),
@@ -101,7 +103,7 @@ impl Machine {
             (self.requests, self.muted, self.is_guarded) =
                 (agent.requests, agent.muted, agent.is_guarded);
             self.retires_at = agent.retires_at.map(|at| at.0);
-            self.questions = agent.questions.clone();
+            (self.questions, self.is_briefed) = (agent.questions.clone(), agent.is_briefed);
             self.set_question_timer();
         }
         if let Some(turn) = &saved.turn {
@@ -126,7 +128,7 @@ impl Machine {
                 }
                 (Kind::Queued, _) if saved.queue.contains(&entry.seq) => {
                     self.queue.extend(prompt().map(|(sender, frame)| Prompt {
-                        waiting: Waiting { sender, tickets: Vec::new() },
+                        waiting: Waiting { sender, tickets: Vec::new(), turn: None },
                         frame,
                         seq: entry.seq,
                     }));
@@ -170,7 +172,7 @@ impl Machine {
 
 impl SavedTurn {
     fn restored(&self, sender: Sender, delivery: Delivery) -> Turn {
-        let waiting = Waiting { sender, tickets: Vec::new() };
+        let waiting = Waiting { sender, tickets: Vec::new(), turn: Some(self.seq) };
         Turn { waiting, delivery, cut: self.cut, time_left: self.time_left }
     }
 }

@@ -5,6 +5,7 @@ mod attach;
 mod calls;
 mod checkpoint;
 mod output;
+mod prepare;
 mod questions;
 mod queue;
 mod start;
@@ -23,6 +24,7 @@ use tokio::time::Instant;
 
 use calls::Call;
 pub(crate) use checkpoint::Checkpoint;
+pub(crate) use prepare::{Preparation, Prepared};
 use questions::Question;
 use queue::Prompt;
 use start::Handshake;
@@ -89,6 +91,8 @@ pub(crate) struct Machine {
     requests: u64,
     /// The agent has loaded its session and has had no prompt, so what it says is its replay.
     muted: bool,
+    /// The agent has been given the instructions.
+    is_briefed: bool,
     /// The agent was set up to keep asking for permission.
     is_guarded: bool,
     /// When the sandbox reaches `max_lifetime`.
@@ -101,6 +105,7 @@ pub(crate) struct Machine {
 
     /// The `session/new` that waits for the agent, as often as it was sent.
     creating: Vec<Ticket>,
+    visits: Vec<Ticket>,
     ending: Option<Ending>,
     turn: Option<Turn>,
     queue: VecDeque<Prompt>,
@@ -135,6 +140,7 @@ impl Machine {
             agent_id_json: String::new(),
             requests: 0,
             muted: false,
+            is_briefed: false,
             is_guarded: false,
             retires_at: None,
             model_failures: 0,
@@ -143,6 +149,7 @@ impl Machine {
             idle: None,
             spells: 0,
             creating: Vec::new(),
+            visits: Vec::new(),
             ending: None,
             turn: None,
             queue: VecDeque::new(),
@@ -168,6 +175,9 @@ impl Machine {
             Event::Notify(frame) => self.notify(&frame),
             Event::Answer { question, frame, subject } => self.answer(question, &frame, &subject),
             Event::Acquired { restore, born, spent } => self.begin_handshake(restore, born, spent),
+            Event::Prepared(prepared) => self.on_prepared(prepared),
+            Event::Refilled => (self.memory.is_refilled, self.step.save) = (true, true),
+            Event::Visited => self.reserve_anew(),
             Event::Adopted => self.on_adopted(),
             Event::NotAdopted(error) => self.on_not_adopted(&error),
             Event::Gone(error) => self.lose_agent(error),
@@ -242,6 +252,14 @@ impl Machine {
         &self.memory
     }
 
+    pub(crate) fn spec(&self) -> &Arc<AgentSpec> {
+        &self.spec
+    }
+
+    pub(crate) fn open_questions_by_number(&self) -> Vec<u64> {
+        self.questions.keys().copied().collect()
+    }
+
     pub(crate) fn has_agent(&self) -> bool {
         matches!(self.phase, Phase::Handshake(_) | Phase::Ready)
     }
@@ -262,6 +280,7 @@ impl Machine {
                 self.enqueue(ticket, frame, sender, refusal)
             }
             Request::Call(frame) => self.accept_call(ticket, frame),
+            Request::Visit => self.visits.push(ticket),
             Request::Close => {
                 self.cancel();
                 self.ending.get_or_insert_default().closes.push(ticket);
@@ -316,6 +335,8 @@ impl Machine {
                 self.between_turns();
                 let Some(prompt) = self.queue.pop_front() else { break };
                 self.begin_turn(prompt);
+            } else if self.must_begin_again() {
+                self.begin_again();
             } else {
                 // A mode that was set before the prompt must reach the agent before it.
                 self.deliver_calls();
@@ -323,7 +344,17 @@ impl Machine {
             }
         }
         self.deliver_calls();
-        if !self.creating.is_empty() || self.turn.is_some() || !self.calls.is_empty() {
+        if self.is_ready() && !self.visits.is_empty() {
+            std::mem::take(&mut self.visits)
+                .into_iter()
+                .for_each(|ticket| self.respond(ticket, Response::empty()));
+            self.reserve_anew();
+        }
+        if !(self.creating.is_empty()
+            && self.turn.is_none()
+            && self.calls.is_empty()
+            && self.visits.is_empty())
+        {
             self.wake();
         }
         self.run_turn_clock();
@@ -375,6 +406,13 @@ impl Machine {
         self.step.actions.push(Action::Idle { spell: self.spells, reserved_until });
     }
 
+    /// An idle agent begins another spell as the machine settles.
+    fn reserve_anew(&mut self) {
+        if self.state() == State::Idle {
+            self.idle = None;
+        }
+    }
+
     fn restart_idle_clock(&mut self) {
         if let Some(idle) = self.idle {
             self.begin_spell(idle.reserved_until);
@@ -417,6 +455,9 @@ impl Machine {
         self.close_questions(&Decider::Agent);
         self.end_turn(Response::Error(error.clone()));
         self.fail_calls(error);
+        std::mem::take(&mut self.visits)
+            .into_iter()
+            .for_each(|ticket| self.fail(ticket, error.clone()));
         for ticket in std::mem::take(&mut self.creating) {
             self.phase = Phase::Gone;
             self.fail(ticket, error.clone());

@@ -1,10 +1,13 @@
 //! Prompts from their arrival to their turn, and those who wait for their responses.
 
+use std::sync::Arc;
+
 use super::turn::{Cut, cancelled};
 use super::{Machine, Response, Ticket};
 use crate::Error;
 use crate::acp::Frame;
 use crate::journal::{self, Kind, Sender};
+use crate::store::TurnResult;
 
 #[derive(Debug)]
 pub(super) struct Prompt {
@@ -20,6 +23,8 @@ pub(super) struct Waiting {
     pub(super) sender: Sender,
     /// One for each time that it was sent. They end with their connections.
     pub(super) tickets: Vec<Ticket>,
+    /// The number of its `Prompt` entry, once its turn has begun.
+    pub(super) turn: Option<u64>,
 }
 
 impl Machine {
@@ -38,7 +43,7 @@ impl Machine {
                 return same.tickets.push(ticket);
             }
             let ended = self.step.results.iter().find(|(ended, _)| ended == id);
-            if let Some(response) = ended.map(|(_, line)| Response::from_line(line)) {
+            if let Some(response) = ended.map(|(_, result)| Response::from_line(&result.response)) {
                 return self.respond(ticket, response);
             }
         }
@@ -54,7 +59,7 @@ impl Machine {
             None => 0,
         };
         self.queue.push_back(Prompt {
-            waiting: Waiting { sender, tickets: vec![ticket] },
+            waiting: Waiting { sender, tickets: vec![ticket], turn: None },
             frame,
             seq,
         });
@@ -83,6 +88,12 @@ impl Machine {
     /// Whether a prompt with this id is in its turn, or waits for it.
     pub(crate) fn has_prompt(&mut self, turn_id: &str) -> bool {
         self.waiting().any(|waiting| waiting.sender.turn_id.as_deref() == Some(turn_id))
+    }
+
+    /// The `turnId` of the turn, and those of the prompts behind it.
+    pub(crate) fn turn_ids(&self) -> (Option<Arc<str>>, Vec<Arc<str>>) {
+        let queued = self.queue.iter().filter_map(|prompt| prompt.waiting.sender.turn_id.clone());
+        (self.turn.as_ref().and_then(|turn| turn.waiting.sender.turn_id.clone()), queued.collect())
     }
 
     pub(super) fn abandon(&mut self, ticket: Ticket) {
@@ -117,7 +128,9 @@ impl Machine {
         let may_retry =
             !has_run && matches!(&response, Response::Error(error) if error.retry_after.is_some());
         if let Some(id) = waiting.sender.turn_id.filter(|_| !may_retry) {
-            self.step.results.push((id, response.to_line("0")));
+            self.step
+                .results
+                .push((id, TurnResult { turn: waiting.turn, response: response.to_line("0") }));
         }
         let responses = std::iter::repeat_n(response, waiting.tickets.len());
         for (ticket, response) in waiting.tickets.into_iter().zip(responses) {

@@ -6,8 +6,9 @@ use crate::acp::schema::ErrorCode;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
+use super::prepare::Prepared;
 use super::timers::Timer;
-use super::{Machine, Phase};
+use super::{Action, Machine, Phase};
 use crate::acp::{Frame, Method, Update};
 use crate::session::settings::{self, Setting, Settings};
 use crate::tail::excerpt;
@@ -35,18 +36,35 @@ pub(super) struct Handshake {
 #[derive(Debug)]
 enum Stage {
     Initialize,
+    /// It gives up the session that it made before the workspace was filled.
+    Close,
+    /// It waits for the workspace.
+    Prepare,
     Load,
     New,
     Apply,
 }
 
 impl Handshake {
+    fn new(restore: Option<Method>) -> Box<Self> {
+        let (early, tried, settings) = (Vec::new(), Vec::new(), Settings::default());
+        Box::new(Self {
+            stage: Stage::Initialize,
+            awaited: 0,
+            restore,
+            early,
+            early_bytes: 0,
+            settings,
+            tried,
+        })
+    }
+
     /// Keeps a notification for later, unless it is an old session's replay or the echo of a setting.
     pub(super) fn hold(&mut self, frame: Frame<&str>) {
         let is_news = match self.stage {
             Stage::New => true,
             Stage::Apply => frame.update() == Update::Other,
-            Stage::Initialize | Stage::Load => false,
+            Stage::Initialize | Stage::Close | Stage::Prepare | Stage::Load => false,
         };
         self.early_bytes += if is_news { frame.text().len() } else { 0 };
         if is_news && self.early_bytes <= MAX_EARLY {
@@ -68,16 +86,49 @@ impl Machine {
         self.is_guarded = self.spec.permissions.need_asking();
         self.retires_at = Some(born + lifecycle.max_lifetime);
         self.timers.set(Timer::Lifetime, self.retires_at);
-        self.phase = Phase::Handshake(Box::new(Handshake {
-            stage: Stage::Initialize,
-            awaited: 0,
-            restore,
-            early: Vec::new(),
-            early_bytes: 0,
-            settings: Settings::default(),
-            tried: Vec::new(),
-        }));
+        self.phase = Phase::Handshake(Handshake::new(restore));
         self.enter(Stage::Initialize, Method::Initialize, json!(self.memory.setup.initialize));
+    }
+
+    /// Gives an agent that has had no prompt a new session.
+    pub(super) fn begin_again(&mut self) {
+        self.timers.set(Timer::Start, self.now + self.spec.lifecycle.start_timeout);
+        self.phase = Phase::Handshake(Handshake::new(None));
+        self.enter(Stage::Close, Method::Close, json!({ "sessionId": self.memory.agent_session }));
+    }
+
+    pub(super) fn on_prepared(&mut self, Prepared { base_commit, outcome, log }: Prepared) {
+        self.step.log.extend(log);
+        self.memory.base_commit = base_commit.or(self.memory.base_commit.take());
+        self.step.save = true;
+        match outcome {
+            Ok(has_run) => {
+                self.memory.is_set_up |= has_run;
+                self.timers.set(Timer::Start, self.now + self.spec.lifecycle.start_timeout);
+                self.open_session();
+            }
+            Err(error) => self.lose_agent(error),
+        }
+    }
+
+    fn open_session(&mut self) {
+        let preparation = self.preparation();
+        let Phase::Handshake(handshake) = &mut self.phase else { return };
+        match (preparation, handshake.restore) {
+            (Some(preparation), _) => {
+                handshake.stage = Stage::Prepare;
+                self.timers.stop(Timer::Start);
+                self.step.actions.push(Action::Prepare(preparation.into()));
+            }
+            (_, Some(method))
+                if self.memory.prompted && self.memory.failed_loads < MAX_FAILED_LOADS =>
+            {
+                let mut params = self.memory.setup.params_for(&self.spec);
+                params.insert("sessionId".into(), json!(self.memory.agent_session));
+                self.enter(Stage::Load, method, params.into());
+            }
+            _ => self.start_afresh(),
+        }
     }
 
     fn enter(&mut self, stage: Stage, method: Method, params: Value) {
@@ -99,16 +150,8 @@ impl Machine {
                 self.lose_agent(agent::refusal(&self.spec, &error));
             }
             // The agent has been initialized once already, and need not accept it again.
-            (Stage::Initialize, _) => match handshake.restore {
-                Some(method)
-                    if self.memory.prompted && self.memory.failed_loads < MAX_FAILED_LOADS =>
-                {
-                    let mut params = self.memory.setup.params_for(&self.spec);
-                    params.insert("sessionId".into(), json!(self.memory.agent_session));
-                    self.enter(Stage::Load, method, params.into());
-                }
-                _ => self.start_afresh(),
-            },
+            (Stage::Initialize | Stage::Close, _) => self.open_session(),
+            (Stage::Prepare, _) => return false,
             (Stage::Load, Ok(result)) => {
                 handshake.settings = Settings::from_result(result);
                 self.apply_next_setting();
@@ -140,6 +183,21 @@ impl Machine {
                 let Some(setting) = handshake.tried.last() else { return true };
                 match outcome {
                     Ok(result) => handshake.settings.apply(setting, result),
+                    Err(error)
+                        if !self.creating.is_empty()
+                            && self
+                                .spec
+                                .briefing
+                                .model
+                                .as_deref()
+                                .is_some_and(|model| setting.is_for(model)) =>
+                    {
+                        let why = format!(
+                            "the agent does not take the {setting}: {}",
+                            excerpt(&error.message)
+                        );
+                        self.lose_agent(Reason::InvalidParams.because(why));
+                    }
                     Err(error) => {
                         let why = excerpt(&error.message);
                         let text = format!("The session's {setting} could not be set again: {why}");
@@ -153,6 +211,7 @@ impl Machine {
     }
 
     fn start_afresh(&mut self) {
+        self.memory.is_refilled = false;
         self.enter(Stage::New, Method::New, self.memory.setup.params_for(&self.spec).into());
     }
 
@@ -165,7 +224,12 @@ impl Machine {
             .into_iter()
             .filter(|setting| guard.is_none_or(|guard| stored.may_restore(setting, guard)));
         let correction = guard.and_then(|guard| handshake.settings.correction(guard));
-        let next = wanted
+        // After that, the model is among the stored settings, unless someone has chosen another.
+        let model = self.spec.briefing.model.as_deref().filter(|_| !self.creating.is_empty());
+        let next = model
+            .map(|model| handshake.settings.model_choice(model))
+            .into_iter()
+            .chain(wanted)
             .chain(correction)
             .find(|setting| !current.contains(setting) && !handshake.tried.contains(setting));
         let Some(setting) = next else { return self.finish_handshake() };
@@ -186,7 +250,7 @@ impl Machine {
         self.phase = Phase::Ready;
         self.timers.stop(Timer::Start);
         self.agent_id_json = json!(self.memory.agent_session).to_string();
-        self.muted = self.memory.prompted;
+        (self.muted, self.is_briefed) = (self.memory.prompted, false);
         self.memory.failed_loads = 0;
         self.step.save = true;
 

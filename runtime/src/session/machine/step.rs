@@ -6,12 +6,14 @@ use std::time::Duration;
 use serde_json::Value;
 use tokio::time::Instant;
 
+use super::prepare::{Preparation, Prepared};
 use crate::Error;
 use crate::acp::{Frame, Method, write};
 use crate::journal::{Head, Kind, Page, Sender, Span};
 use crate::session::Setup;
 use crate::session::account::Credentials;
 use crate::settings::AgentSpec;
+use crate::store::TurnResult;
 
 /// Names one request of one client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -37,6 +39,8 @@ pub(crate) enum Request {
     },
     /// Any other request, which is the agent's to answer.
     Call(Frame),
+    /// It is answered once the agent is ready, so that its sandbox can be worked in.
+    Visit,
     Close,
     Delete,
 }
@@ -84,6 +88,12 @@ pub(crate) enum Event<'a> {
     },
     /// One of the sandbox's processes was killed for lack of memory.
     OutOfMemory,
+    /// [`Action::Prepare`] has ended.
+    Prepared(Prepared),
+    /// Files have been put into the workspace.
+    Refilled,
+    /// Someone is at work in the sandbox.
+    Visited,
     /// The sandbox used the network.
     Activity,
     ModelCall(Option<String>),
@@ -117,6 +127,7 @@ pub(crate) enum Action {
     /// A line for the agent.
     Send(Vec<u8>),
     Acquire,
+    Prepare(Box<Preparation>),
     /// Ends the agent, or stops getting one.
     Stop,
     Idle {
@@ -149,7 +160,7 @@ pub(crate) struct Step {
     /// A turn began or ended.
     pub(crate) touched: bool,
     /// The responses of the prompts that have a `turnId`, for when they are sent again.
-    pub(crate) results: Vec<(Arc<str>, Vec<u8>)>,
+    pub(crate) results: Vec<(Arc<str>, TurnResult)>,
     /// Why the agent failed, if it did.
     pub(crate) loss: Option<Error>,
 }
@@ -157,6 +168,10 @@ pub(crate) struct Step {
 impl Response {
     pub(crate) fn empty() -> Self {
         Self::Result(Value::Object(Default::default()))
+    }
+
+    pub(crate) fn into_outcome(self) -> crate::Result<()> {
+        if let Self::Error(error) = self { Err(error) } else { Ok(()) }
     }
 
     /// Reads what [`Self::to_line`] wrote.

@@ -34,12 +34,14 @@ pub(super) enum Cut {
 }
 
 impl Machine {
-    pub(super) fn begin_turn(&mut self, Prompt { waiting, frame, .. }: Prompt) {
+    pub(super) fn begin_turn(&mut self, Prompt { mut waiting, frame, .. }: Prompt) {
         if let Err(error) = self.check_journal() {
             return self.answer_prompt(waiting, Response::Error(error), false);
         }
         self.step.save |= self.memory.title_from(&frame);
-        self.record(Kind::Prompt, |out| journal::Prompt::write(&waiting.sender, &frame, out));
+        waiting.turn = Some(
+            self.record(Kind::Prompt, |out| journal::Prompt::write(&waiting.sender, &frame, out)),
+        );
         self.step.touched = true;
         let time_left = Some(self.spec.lifecycle.turn_timeout);
         self.turn = Some(Turn { waiting, delivery: Delivery::Held(frame), cut: None, time_left });
@@ -57,10 +59,11 @@ impl Machine {
         }
         let Some(mut turn) = self.turn.take() else { return };
         if let Delivery::Held(frame) = &turn.delivery {
-            turn.delivery = Delivery::Sent(self.forward(frame));
+            let briefed = self.brief(frame);
+            turn.delivery = Delivery::Sent(self.forward(briefed.as_ref().unwrap_or(frame)));
         }
         self.turn = Some(turn);
-        (self.muted, self.model_failures) = (false, 0);
+        (self.muted, self.model_failures, self.memory.has_had_turn) = (false, 0, true);
         self.step.save |= !std::mem::replace(&mut self.memory.prompted, true);
     }
 

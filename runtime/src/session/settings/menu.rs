@@ -19,7 +19,6 @@ impl Settings {
         }
         let shown = start.to_result(guard);
 
-        let is_model = |option: &Value| option["category"] == "model" || option["id"] == "model";
         let options = || items(&shown["configOptions"]);
         let (models, model) = match options().find(|option| is_model(option)) {
             Some(option) => (values(option), &option["currentValue"]),
@@ -51,6 +50,10 @@ impl Settings {
             self.choose("modes", "currentModeId", "mode", mode);
         }
     }
+}
+
+pub(super) fn is_model(option: &Value) -> bool {
+    option["category"] == "model" || option["id"] == "model"
 }
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {

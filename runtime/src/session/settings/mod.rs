@@ -76,6 +76,14 @@ impl Settings {
         model.into_iter().chain(options).chain(mode).collect()
     }
 
+    /// The setting that chooses `model`, in whichever way this agent takes that.
+    pub(super) fn model_choice(&self, model: &str) -> Setting {
+        match self.options().find(|option| menu::is_model(option)) {
+            Some(option) => Setting::Option { id: option["id"].clone(), value: model.into() },
+            None => Setting::Model(model.into()),
+        }
+    }
+
     /// Follows a setting that the agent accepted with `result`.
     pub(super) fn apply(&mut self, setting: &Setting, result: Map<String, Value>) {
         match setting {
@@ -118,6 +126,10 @@ impl Settings {
 }
 
 impl Setting {
+    pub(super) fn is_for(&self, model: &str) -> bool {
+        matches!(self, Self::Model(value) | Self::Option { value, .. } if value == model)
+    }
+
     /// What a client's request chooses, if anything.
     pub(super) fn read(request: &Frame) -> crate::Result<Option<Self>> {
         let Kind::Request(method @ (Method::SetMode | Method::SetModel | Method::SetConfigOption)) =

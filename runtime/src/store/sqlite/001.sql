@@ -9,10 +9,13 @@ CREATE TABLE sessions (
     title      TEXT,
     updated_at INTEGER NOT NULL,
     sealed     BLOB NOT NULL,
-    disk       INTEGER NOT NULL
+    disk       INTEGER NOT NULL,
+    created_at INTEGER NOT NULL,
+    metadata   TEXT NOT NULL
 ) STRICT;
 CREATE INDEX sessions_by_age ON sessions (agent, updated_at);
-CREATE INDEX sessions_by_owner ON sessions (tenant, subject, agent, updated_at, id);
+CREATE INDEX sessions_by_owner ON sessions (tenant, subject, updated_at, id);
+CREATE INDEX sessions_by_tenant ON sessions (tenant, updated_at, id);
 
 -- A row holds the entries first_seq to last_seq. A session's last row is also its head, so a
 -- commit in a turn touches no other table.
@@ -48,7 +51,8 @@ CREATE UNIQUE INDEX inputs_by_session ON inputs (session, number);
 CREATE TABLE turn_results (
     session  BLOB NOT NULL,
     turn_id  TEXT NOT NULL,
-    response BLOB NOT NULL
+    response BLOB NOT NULL,
+    turn     INTEGER
 ) STRICT;
 CREATE UNIQUE INDEX turn_results_by_id ON turn_results (session, turn_id);
 
@@ -97,3 +101,14 @@ CREATE TABLE spending (
     tokens INTEGER NOT NULL,
     PRIMARY KEY (tenant, day)
 ) STRICT, WITHOUT ROWID;
+
+-- Events for tenants' webhooks, until one is taken or given up.
+CREATE TABLE deliveries (
+    id     TEXT NOT NULL UNIQUE,
+    tenant TEXT NOT NULL,
+    body   TEXT NOT NULL,
+    tries  INTEGER NOT NULL,
+    due    INTEGER NOT NULL
+) STRICT;
+CREATE INDEX deliveries_by_tenant ON deliveries (tenant);
+CREATE INDEX deliveries_by_time ON deliveries (due);

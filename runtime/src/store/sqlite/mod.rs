@@ -1,5 +1,6 @@
 //! The store of a single machine: one SQLite file, with one writer.
 
+mod deliveries;
 mod queries;
 mod sync;
 mod tenants;
@@ -13,10 +14,11 @@ use rusqlite::Connection;
 use tokio::sync::Mutex;
 
 use super::{
-    Change, LineQuery, Query, Record, Recovery, Row, Selection, Store, StoredTenant, Summary,
+    Change, Delivery, LineQuery, Listed, Query, Record, Recovery, Row, Selection, Store,
+    StoredTenant, TurnResult,
 };
 use crate::journal::Head;
-use crate::ledger::Line;
+use crate::ledger::{Line, TokenSums};
 use crate::session::Grant;
 use crate::{Context, Error, Reason, Result, SandboxId, SessionId};
 
@@ -117,7 +119,7 @@ impl Store for Sqlite {
         on_thread(&self.reader, move |db| queries::session(db, id)).await
     }
 
-    async fn list(&self, query: Query) -> Result<Vec<Summary>> {
+    async fn list(&self, query: Query) -> Result<Vec<Listed>> {
         on_thread(&self.reader, move |db| queries::list(db, &query)).await
     }
 
@@ -133,9 +135,22 @@ impl Store for Sqlite {
         on_thread(&self.reader, move |db| queries::recovery(db, id)).await
     }
 
-    async fn turn_result(&self, id: SessionId, turn_id: &str) -> Result<Option<Vec<u8>>> {
+    async fn turn_result(&self, id: SessionId, turn_id: &str) -> Result<Option<TurnResult>> {
         let turn_id = turn_id.to_owned();
         on_thread(&self.reader, move |db| queries::turn_result(db, id, &turn_id)).await
+    }
+
+    async fn tokens(&self, id: SessionId, turn: Option<u64>) -> Result<TokenSums> {
+        on_thread(&self.reader, move |db| tenants::tokens(db, id, turn)).await
+    }
+
+    async fn deliveries(&self, now: u64, each: usize) -> Result<Vec<Delivery>> {
+        on_thread(&self.reporter, move |db| deliveries::due(db, now, each)).await
+    }
+
+    async fn reschedule(&self, id: &str, due: Option<u64>) -> Result<()> {
+        let id = id.to_owned();
+        on_thread(&self.writer, move |db| deliveries::reschedule(db, &id, due)).await
     }
 
     async fn grants(&self, id: SessionId) -> Result<Vec<Grant>> {

@@ -2,10 +2,14 @@
 
 use rusqlite::{Connection, OptionalExtension, Result, params};
 
+use serde_json::json;
+
 use crate::id::FolderId;
 use crate::journal::Head;
 use crate::session::{Access, Grant};
-use crate::store::{Change, Checkpoint, Query, Record, Recovery, Row, Selection, Summary};
+use crate::store::{
+    Change, Checkpoint, Listed, Query, Record, Recovery, Row, Selection, Summary, TurnResult,
+};
 use crate::{Owner, SandboxId, SessionId};
 
 /// How many rows one step of an erasure removes, while commits wait.
@@ -29,7 +33,7 @@ fn apply(db: &Connection, change: &Change, max_log: u64) -> Result<()> {
     if let Some(record) = &change.record {
         let Record { owner, agent, folder, disk, summary, sealed } = &**record;
         db.prepare_cached(
-            "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+            "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
              ON CONFLICT (id) DO UPDATE
              SET title = excluded.title, updated_at = excluded.updated_at, sealed = excluded.sealed,
                  disk = excluded.disk",
@@ -46,6 +50,8 @@ fn apply(db: &Connection, change: &Change, max_log: u64) -> Result<()> {
             summary.updated_at,
             sealed,
             disk,
+            summary.created_at,
+            json!(summary.metadata).to_string(),
         ])?;
     }
     for Row { first, head, size, body } in &change.rows {
@@ -64,6 +70,7 @@ fn apply(db: &Connection, change: &Change, max_log: u64) -> Result<()> {
     }
     apply_checkpoint(db, change)?;
     super::tenants::apply(db, change)?;
+    change.deliveries.iter().try_for_each(|delivery| super::deliveries::add(db, delivery))?;
     if let Some(grants) = &change.grants {
         db.prepare_cached("DELETE FROM grants WHERE session = ?")?.execute([session])?;
         for Grant { issuer, subject, access } in grants {
@@ -71,9 +78,9 @@ fn apply(db: &Connection, change: &Change, max_log: u64) -> Result<()> {
                 .execute(params![issuer, subject, *access == Access::Drive, session])?;
         }
     }
-    for (turn_id, response) in &change.results {
-        db.prepare_cached("INSERT INTO turn_results VALUES (?, ?, ?)")?
-            .execute(params![session, turn_id, response])?;
+    for (turn_id, TurnResult { turn, response }) in &change.results {
+        db.prepare_cached("INSERT INTO turn_results VALUES (?, ?, ?, ?)")?
+            .execute(params![session, turn_id, response, turn])?;
     }
     if !change.log.is_empty() {
         let ends_at: u64 = db
@@ -143,9 +150,11 @@ pub(super) fn turn_result(
     db: &Connection,
     id: SessionId,
     turn_id: &str,
-) -> Result<Option<Vec<u8>>> {
-    db.prepare_cached("SELECT response FROM turn_results WHERE session = ? AND turn_id = ?")?
-        .query_one(params![id.0, turn_id], |row| row.get(0))
+) -> Result<Option<TurnResult>> {
+    db.prepare_cached("SELECT turn, response FROM turn_results WHERE session = ? AND turn_id = ?")?
+        .query_one(params![id.0, turn_id], |row| {
+            Ok(TurnResult { turn: row.get(0)?, response: row.get(1)? })
+        })
         .optional()
 }
 
@@ -160,24 +169,38 @@ pub(super) fn session(db: &Connection, id: SessionId) -> Result<Option<(Record, 
     .optional()
 }
 
-pub(super) fn list(db: &Connection, query: &Query) -> Result<Vec<Summary>> {
-    let Query { owner, agent, cwd, after, limit } = query;
+pub(super) fn list(db: &Connection, query: &Query) -> Result<Vec<Listed>> {
+    const COLUMNS: &str = "id, sessions.issuer, tenant, sessions.subject, agent, cwd, title, updated_at, created_at, metadata";
+    const MATCHING: &str = "tenant = ?2 AND (?4 IS NULL OR agent = ?4) AND (?5 IS NULL OR cwd = ?5) AND (updated_at, id) < (?6, ?7)
+        AND (?9 = '{}' OR NOT EXISTS (SELECT key, value FROM json_each(?9) EXCEPT SELECT key, value FROM json_each(metadata)))";
+    let Query { owner, is_for_tenant, agent, cwd, metadata, after, limit } = query;
     let (updated_at, id) = after.map_or((i64::MAX, [0; 16]), |(at, id)| (at as i64, id.0));
-    db.prepare_cached(
-        "SELECT id, cwd, title, updated_at FROM sessions
-         WHERE issuer = ?1 AND tenant = ?2 AND subject = ?3 AND agent = ?4
-           AND (?5 IS NULL OR cwd = ?5) AND (updated_at, id) < (?6, ?7)
-         UNION ALL
-         SELECT id, cwd, title, updated_at FROM grants CROSS JOIN sessions ON id = session
-         WHERE grants.issuer = ?1 AND tenant = ?2 AND grants.subject = ?3 AND agent = ?4
-           AND (?5 IS NULL OR cwd = ?5) AND (updated_at, id) < (?6, ?7)
-         ORDER BY updated_at DESC, id DESC LIMIT ?8",
-    )?
-    .query_map(
-        params![owner.issuer, owner.tenant, owner.subject, agent, cwd, updated_at, id, limit],
-        summary,
-    )?
-    .collect()
+    let chosen = match is_for_tenant {
+        true => format!("SELECT {COLUMNS} FROM sessions WHERE {MATCHING}"),
+        false => format!(
+            "SELECT {COLUMNS} FROM sessions WHERE issuer = ?1 AND subject = ?3 AND {MATCHING}
+             UNION ALL
+             SELECT {COLUMNS} FROM grants CROSS JOIN sessions ON id = session
+             WHERE grants.issuer = ?1 AND grants.subject = ?3 AND {MATCHING}"
+        ),
+    };
+    let labels = json!(metadata).to_string();
+    db.prepare_cached(&format!("{chosen} ORDER BY updated_at DESC, id DESC LIMIT ?8"))?
+        .query_map(
+            params![
+                owner.issuer,
+                owner.tenant,
+                owner.subject,
+                agent,
+                cwd,
+                updated_at,
+                id,
+                limit,
+                labels
+            ],
+            listed,
+        )?
+        .collect()
 }
 
 pub(super) fn grants(db: &Connection, id: SessionId) -> Result<Vec<Grant>> {
@@ -201,7 +224,7 @@ pub(super) fn select(db: &Connection, selection: &Selection) -> Result<Vec<Sessi
         ),
         Selection::UnusedOfOthers { agents, before } => (
             "SELECT id FROM sessions WHERE agent NOT IN (SELECT value FROM json_each(?)) AND updated_at < ? LIMIT 256",
-            params![serde_json::json!(agents).to_string(), *before],
+            params![json!(agents).to_string(), *before],
         ),
     };
     db.prepare_cached(sql)?.query_map(values, |row| row.get(0).map(SessionId))?.collect()
@@ -258,27 +281,32 @@ pub(super) fn erase_some(db: &mut Connection) -> Result<bool> {
 }
 
 fn record(row: &rusqlite::Row) -> Result<Record> {
+    let Listed { owner, agent, summary } = listed(row)?;
     Ok(Record {
-        owner: Owner {
-            issuer: row.get("issuer")?,
-            tenant: row.get("tenant")?,
-            subject: row.get("subject")?,
-        },
-        agent: row.get("agent")?,
+        owner,
+        agent,
         folder: FolderId(row.get("folder")?),
         disk: row.get("disk")?,
-        summary: summary(row)?,
+        summary,
         sealed: row.get("sealed")?,
     })
 }
 
-fn summary(row: &rusqlite::Row) -> Result<Summary> {
-    Ok(Summary {
+fn listed(row: &rusqlite::Row) -> Result<Listed> {
+    let owner = Owner {
+        issuer: row.get("issuer")?,
+        tenant: row.get("tenant")?,
+        subject: row.get("subject")?,
+    };
+    let summary = Summary {
         id: SessionId(row.get("id")?),
         cwd: row.get("cwd")?,
         title: row.get("title")?,
         updated_at: row.get("updated_at")?,
-    })
+        created_at: row.get("created_at")?,
+        metadata: serde_json::from_str(row.get_ref("metadata")?.as_str()?).unwrap_or_default(),
+    };
+    Ok(Listed { owner, agent: row.get("agent")?, summary })
 }
 
 fn head(row: &rusqlite::Row) -> Result<Head> {

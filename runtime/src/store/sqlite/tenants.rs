@@ -3,7 +3,7 @@
 use rusqlite::{Connection, OptionalExtension, Result, params};
 
 use crate::SessionId;
-use crate::ledger::{self, Line};
+use crate::ledger::{self, Book, Line, TokenSums};
 use crate::store::{Change, LineQuery, StoredTenant};
 
 pub(super) fn apply(db: &Connection, change: &Change) -> Result<()> {
@@ -37,6 +37,17 @@ pub(super) fn tenant(db: &Connection, name: &str, first_day: u64) -> Result<Stor
         .query_map(params![name, first_day], |row| row.try_into())?
         .collect::<Result<_>>()?;
     Ok(StoredTenant { sealed, sessions, disk, tokens_by_day })
+}
+
+pub(super) fn tokens(db: &Connection, id: SessionId, turn: Option<u64>) -> Result<TokenSums> {
+    db.prepare_cached(
+        "SELECT total(body ->> 'inputTokens'), total(body ->> 'outputTokens'), total(body ->> 'cacheReadTokens'), total(body ->> 'cacheWriteTokens')
+         FROM ledger WHERE session = ?1 AND book = ?2 AND (?3 IS NULL OR body ->> 'turn' = ?3)",
+    )?
+    .query_one(params![id.0, Book::Usage as u8, turn], |row| {
+        let sum = |at| row.get::<_, f64>(at).map(|sum| sum as u64);
+        Ok(TokenSums { input_tokens: sum(0)?, output_tokens: sum(1)?, cache_read_tokens: sum(2)?, cache_write_tokens: sum(3)? })
+    })
 }
 
 pub(super) fn names(db: &Connection, after: &str, limit: usize) -> Result<Vec<String>> {

@@ -75,7 +75,11 @@ impl Rig {
         self.machine.handle(event, self.now);
         let step = self.machine.take_step();
         for (turn_id, response) in step.results {
-            assert_eq!(self.results.insert(turn_id, response), None, "a turn has one result");
+            assert_eq!(
+                self.results.insert(turn_id, response.response),
+                None,
+                "a turn has one result"
+            );
         }
         for action in step.actions {
             self.perform(action);
@@ -132,6 +136,7 @@ impl Rig {
             }
             Action::Idle { spell, reserved_until } => self.idle = Some((spell, reserved_until)),
             Action::Busy => self.idle = None,
+            Action::Prepare(_) => unreachable!("these sessions have no wishes"),
         }
     }
 
