@@ -125,4 +125,8 @@ if __name__ == "__main__":
     parser.add_argument("--setup", help="a command to run before the agent begins")
     parser.add_argument("--agent", default="claude")
     parser.add_argument("--branch", default="agent-fix")
-    fix(Gateway(), parser.parse_args())
+    gateway, job = Gateway(), parser.parse_args()
+    try:
+        fix(gateway, job)
+    finally:
+        gateway.call("DELETE", f"/v1/tenants/{job.tenant}/webhook")

@@ -7,7 +7,6 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{ChildStdin, Command, Stdio};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
@@ -40,7 +39,6 @@ fn dial(stream: &UnixStream, port: u16) -> io::Result<()> {
 }
 
 fn run(stream: &UnixStream, words: &[&str], is_bare: bool) -> io::Result<()> {
-    static HAS_ENDED: AtomicBool = AtomicBool::new(false);
     let (program, arguments) =
         words.split_first().ok_or(io::Error::other("the command is empty"))?;
     let mut command = Command::new(program);
@@ -57,13 +55,9 @@ fn run(stream: &UnixStream, words: &[&str], is_bare: bool) -> io::Result<()> {
         command.spawn().map_err(|e| io::Error::other(format!("cannot run {program}: {e}")))?;
     let (group, orders, mut stdin) = (child.id(), stream.try_clone()?, child.stdin.take());
     let (mut stdout, mut stderr) = (child.stdout.take(), child.stderr.take());
-    thread::Builder::new().spawn(move || {
-        feed(&orders, &mut stdin).ok();
-        // Its input stays open until then, or it would take what has come for all of it.
-        if !HAS_ENDED.load(Ordering::Relaxed) {
-            sys::kill_group(group);
-        }
-    })?;
+    // Its input stays open if the stream closes, or it would take what has come for all of it.
+    let _feeding =
+        thread::Builder::new().spawn(move || feed(&orders, &mut stdin).map_err(|_| stdin))?;
     // This pipe closes with the command, whatever it has left running.
     let (ended, waiting) = io::pipe()?;
     let waiter = thread::Builder::new().spawn(move || (child.wait(), drop(waiting)).0)?;
@@ -74,8 +68,12 @@ fn run(stream: &UnixStream, words: &[&str], is_bare: bool) -> io::Result<()> {
             Watch::readable(stdout.as_ref()),
             Watch::readable(stderr.as_ref()),
             Watch::readable(ended),
+            Watch::closed(to),
         ];
-        let [has_stdout, has_stderr, has_ended] = sys::wait(watches, timeout);
+        let [has_stdout, has_stderr, has_ended, is_abandoned] = sys::wait(watches, timeout);
+        if is_abandoned && !has_ended {
+            sys::kill_group(group);
+        }
         frames.clear();
         if has_stdout {
             Up::Stdout(read(&mut stdout, &mut buffer)).encode(&mut frames);
@@ -92,7 +90,6 @@ fn run(stream: &UnixStream, words: &[&str], is_bare: bool) -> io::Result<()> {
     };
     let forever = Duration::from_secs(3600);
     while !pass(forever, Some(&ended), Some(stream)).has_ended {}
-    HAS_ENDED.store(true, Ordering::Relaxed);
     (0..LAST_READS)
         .map(|_| pass(Duration::ZERO, Some(&ended), Some(stream)))
         .find(|pass| pass.is_quiet);

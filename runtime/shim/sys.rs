@@ -41,6 +41,11 @@ impl Watch {
         Self { fd: fd.map_or(-1, AsRawFd::as_raw_fd), events: POLLIN, ready: 0 }
     }
 
+    /// Only an error or a hang-up.
+    pub(crate) fn closed(fd: Option<&impl AsRawFd>) -> Self {
+        Self { events: 0, ..Self::readable(fd) }
+    }
+
     pub(crate) fn writable(fd: Option<&impl AsRawFd>) -> Self {
         Self { events: POLLOUT, ..Self::readable(fd) }
     }

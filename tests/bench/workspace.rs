@@ -49,7 +49,7 @@ pub(crate) async fn print_table(rounds: usize) -> Result<()> {
     Ok(())
 }
 
-/// Lines of text, 4 kB on average. A later `version` has one more.
+/// Lines of text, 3 kB on average. A later `version` has one more.
 fn write(root: &Path, number: usize, version: usize) -> Result<()> {
     let (mut rng, folder) = (
         StdRng::seed_from_u64(number as u64),

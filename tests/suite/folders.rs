@@ -114,12 +114,12 @@ async fn applying_never_writes_git_through_a_link_or_outside() {
     assert_eq!(status, 4, "{printed}");
     assert_eq!(
         sh(&folder, "LC_ALL=C ls -A . ../outside | xargs; cat .env"),
-        ".: .env .env.acpgate-conflict .git .gitignore fine out ../outside:\nkey\n"
+        ".: .env .git .gitignore fine out ../outside:\nkey\n"
     );
     assert_eq!(sh(&folder, "cat .git/config"), config);
 
     // The agent's .gitignore hides nothing now, and still the key stays here.
-    assert_has(printed, "uncovers 2 of your files");
+    assert_has(printed, "uncovers 2 of your ignored files");
     assert_has(run_in(&gateway, &["sh ls -A | xargs"]).1, "\n.gitignore fine\n");
 }
 
@@ -151,4 +151,35 @@ async fn run_starts_from_a_repository() {
     let mut command = gateway.client("run");
     command.args(["--git", &format!("{}/app.git", host.url), "--ref", "main", "read a"]);
     assert_eq!(run_aside(command).await, "cloned\n");
+}
+
+#[tokio::test]
+async fn what_only_the_local_rules_ignore_stays_on_its_side_whatever_the_agent_does_to_them() {
+    let (gateway, folder) = project("printf '.env\\nbuilt\\nkeys\\n' >.git/info/exclude; mkdir -p api/keys; touch api/a api/.env api/keys/old").await;
+    let (mut editor, session) = editor(&gateway).await;
+    editor.run(&session, "sh touch built").await;
+    assert_has(editor.run(&session, "sh touch api/.jj").await, "uncovers 2");
+    sh(&folder, "touch api/keys/new; [ ! -e built ]");
+    assert_eq!(
+        editor.run(&session, "sh find . -type f | LC_ALL=C sort | xargs").await,
+        "./api/.jj ./api/a ./built\n"
+    );
+}
+
+#[tokio::test]
+async fn a_folder_that_was_replaced_or_became_a_file_goes_on_syncing() {
+    let (gateway, folder) = project("echo cache >.gitignore; mkdir pkg; touch a pkg/b").await;
+    let (mut editor, session) = editor(&gateway).await;
+    editor.run(&session, "sh touch pkg/cache").await;
+    sh(&folder, "rm -r pkg; echo file >pkg; cd ..; mv 'my app' old; cp -r old 'my app'");
+    assert_eq!(editor.run(&session, "sh cat a pkg; touch c").await, "file\n");
+    assert!(folder.join("c").exists());
+
+    let elsewhere = gateway
+        .client("sessions")
+        .args(["apply", &session])
+        .current_dir(gateway.path("outside"))
+        .output()
+        .unwrap();
+    assert_has(String::from_utf8_lossy(&elsewhere.stderr), "has not been uploaded");
 }

@@ -168,7 +168,9 @@ async fn a_grant_outlives_a_restart_and_ends_with_its_share_or_its_token() {
     eventually("the sandbox is adopted", async || status(bobs.get("/")).await == 200).await;
 
     let admin = User::new(&gateway, "acme", "admin", "tenant:admin");
+    let open = bobs.get("/endless").send().await.unwrap();
     admin.must(&session.line("DELETE /shares/bob"), Value::Null).await;
+    assert!(open.bytes().await.is_err());
     assert_eq!(status(bobs.get("/")).await, 404);
     let mut open = anns.get("/endless").send().await.unwrap().bytes_stream();
     admin

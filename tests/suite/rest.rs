@@ -198,3 +198,23 @@ async fn the_sessions_command_lists_shows_downloads_and_deletes() {
     let gone = gateway.client("sessions").args(["show", id]).output().unwrap();
     assert_has(String::from_utf8_lossy(&gone.stderr), "no such session");
 }
+
+#[tokio::test]
+async fn a_prompt_that_finds_no_agent_has_a_record_and_can_be_sent_again() {
+    let gateway = Gateway::start("sandbox.max_agents = 1\nlimits.capacity_wait = '2s'").await;
+    let session = RestSession::create(&gateway, json!({})).await;
+    session.sleep().await;
+    let other = RestSession::create(&gateway, json!({})).await;
+    let send = async || {
+        session
+            .until_rest(
+                &session.must("POST /prompts", json!({ "text": "say ran", "turnId": "t" })).await,
+            )
+            .await
+    };
+    assert_eq!(send().await["error"]["reason"], "at_capacity");
+    other.sleep().await;
+    until_asleep(&gateway).await;
+    let again = send().await;
+    assert_eq!(again["text"], "ran", "{again}");
+}

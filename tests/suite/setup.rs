@@ -43,7 +43,12 @@ async fn a_setup_holds_over_rest_and_acp_and_again_after_a_wake() {
             ("200 ".into(), &json!({ "job": "7" }))
         );
     }
-    assert!(!any_file_holds(&gateway.path("data"), "planted"));
+    let shown = User::operator(&gateway)
+        .must("PUT /v1/tenants/acme", json!({ "mcp_servers": [server] }))
+        .await;
+    assert!(
+        !shown.to_string().contains("planted") && !any_file_holds(&gateway.path("data"), "planted")
+    );
 }
 
 #[tokio::test]
@@ -61,6 +66,7 @@ async fn a_wrong_setup_is_refused_with_its_cause_and_leaves_no_session() {
         (json!({ "enw": {} }), 400, "enw"),
         (json!({ "policy": "allow" }), 403, "max_policy"),
         (json!({ "env": { "LD_PRELOAD": "x" } }), 403, "LD_PRELOAD"),
+        (json!({ "mcpServers": [{ "name": "a", "url": "wss://docs.example" }] }), 400, "https://"),
         (json!({ "model": "huge" }), 400, "huge"),
         (json!({ "git": { "url": "file:///etc" } }), 400, "https://"),
         (json!({ "git": { "url": url } }), 422, "cloning the repository"),

@@ -81,6 +81,7 @@ async fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
         ("tar -cz a big", "413"),
         ("tar -cS a holes", "expands to more than 4.0 MiB"),
         ("bsdtar -cf - a holes", "413"),
+        ("tar -c --transform s,^,$(printf d/%.0s $(seq 1100)), a", "413"),
         ("tar -c h h1 h2 h3 h4", "413"),
         ("tar -c a h | head -c 100000", "ends too early"),
         ("tar -c a b | head -c 1024", "ends too early"),
@@ -263,7 +264,7 @@ async fn a_command_gets_its_input_and_ends_at_its_timeout_or_when_its_caller_lea
     );
     let ran = exec(json!({ "command": "seq 900000" })).await;
     assert!(ran["truncated"] == true && ran["stdout"].as_str().unwrap().ends_with("\n900000\n"));
-    let ran = exec(json!({ "command": "echo begun; sleep 99 | cat", "timeoutMs": 1500 })).await;
+    let ran = exec(json!({ "command": "echo begun; sleep 99 | cat", "timeoutMs": 1500, "stdin": "x".repeat(1_000_000) })).await;
     assert_eq!((&ran["timedOut"], &ran["stdout"]), (&json!(true), &json!("begun\n")));
     assert_has(session.text("POST /exec", r#"{"command":["none"]}"#).await, "cannot run none");
 

@@ -5,6 +5,7 @@ mod cors;
 mod feed;
 mod head;
 mod preview;
+mod proxy;
 mod respond;
 mod rest;
 mod routes;
@@ -16,7 +17,7 @@ use std::os::fd::IntoRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use acpgate_runtime::{Error, Reason, Runtime};
+use acpgate_runtime::{Access, Error, Reason, Runtime};
 use async_trait::async_trait;
 use dashmap::DashSet;
 use pingora::apps::{
@@ -228,8 +229,14 @@ impl HttpServerApp for Edge {
                 self.stream(&principal, Box::pin(feed.serve(&cors, &mut http))).await?
             }
             Outcome::Preview(passage) => {
-                let principal = passage.principal.clone();
-                self.stream(&principal, Box::pin(passage.serve(&mut http))).await?
+                let (principal, session) = (passage.principal.clone(), passage.session.clone());
+                let serving = async {
+                    tokio::select! {
+                        served = passage.serve(&mut http) => served,
+                        _ = self.runtime.until_denied(&principal.caller, &session, Access::Drive) => Err(respond::cut_short()),
+                    }
+                };
+                self.stream(&principal, Box::pin(serving)).await?
             }
             Outcome::WebSocket(upgrade) => {
                 return upgrade.take_over(self, http).await.ok().and(None);

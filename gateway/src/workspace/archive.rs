@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
@@ -75,7 +76,7 @@ fn header(kind: EntryType) -> Header {
 pub(crate) enum Item<'a> {
     File {
         permissions: u32,
-        modified: u64,
+        modified: SystemTime,
         content: &'a mut dyn Read,
     },
     Link(PathBuf),
@@ -120,6 +121,7 @@ pub(crate) fn read(
             error.to_string().escape_debug()
         )
     };
+    let mut last = PathBuf::new();
     for entry in archive.entries()? {
         let mut entry = entry.map_err(broken)?;
         allowance.set(entry.size().saturating_add(MAX_HEADERS));
@@ -132,6 +134,10 @@ pub(crate) fn read(
                     |sparse| Ok(sparse.path.clone()),
                 )?)?;
             room.take(sparse.as_ref().map_or(0, |sparse| sparse.size).max(entry.size()))?;
+            // The folders above it are made too, though the archive need not list them.
+            let known = path.iter().zip(&last).take_while(|(step, before)| step == before).count();
+            (known + 1..path.iter().count()).try_for_each(|_| room.take(0))?;
+            last.clone_from(&path);
             let (target, is_folder) = (
                 entry.link_name()?.unwrap_or_default().into_owned(),
                 entry.path_bytes().ends_with(b"/"),
@@ -151,7 +157,8 @@ pub(crate) fn read(
                     };
                     Item::File {
                         permissions: header.mode().map_err(broken)? & 0o777,
-                        modified: header.mtime().unwrap_or(0),
+                        modified: UNIX_EPOCH
+                            + Duration::from_secs(header.mtime().unwrap_or(0).min(u32::MAX.into())),
                         content,
                     }
                 }

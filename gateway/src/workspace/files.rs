@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
-use acpgate_runtime::Page;
+use acpgate_runtime::{HOME, Page};
 use anyhow::{Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -75,10 +75,13 @@ pub(super) fn list(tree: &Tree, path: &Path, after: &str, limit: usize) -> Resul
 /// A file keeps its permissions. A link is replaced, and not followed.
 pub(super) fn write(tree: &mut Tree, path: &Path, mut content: impl Read) -> Result<()> {
     let path = confined(path)?;
+    // An upload that is cut is killed, and must leave nothing in the workspace.
+    let mut whole = tempfile::tempfile_in(HOME)?;
+    io::copy(&mut content, &mut whole).and_then(|_| whole.rewind())?;
     let old = tree.open_leaf(&path)?.filter(|node| matches!(node.body, tree::Body::File(_)));
     let mode = old.map_or(0o666, |node| node.permissions());
     tree.replace(&path, |folder, name| {
-        io::copy(&mut content, &mut tree::create(folder, name, mode)?).map(drop)
+        io::copy(&mut whole, &mut tree::create(folder, name, mode)?).map(drop)
     })
 }
 

@@ -30,6 +30,9 @@ pub(crate) const MISSING: u8 = 3;
 pub(crate) const TOO_LARGE: u8 = 4;
 pub(crate) const IS_FOLDER: u8 = 5;
 
+/// Begins the extension of a file or a folder that a sync has put beside another.
+pub(crate) const CONFLICT: &str = "acpgate-conflict";
+
 const BUFFER: usize = 64 * 1024;
 
 #[derive(clap::Subcommand)]

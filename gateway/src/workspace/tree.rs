@@ -84,18 +84,29 @@ impl Tree {
         open().with_context(|| format!("cannot open the folder {}", root.display()))
     }
 
+    fn rules(&self, sight: Sight) -> WalkBuilder {
+        let is_here = sight == Sight::UnignoredHere;
+        let is_in_repository =
+            is_here && self.root.ancestors().any(|folder| folder.join(".git").exists());
+        let (mut rules, ignores) =
+            (WalkBuilder::new(&self.root), is_here || sight == Sight::Unignored);
+        rules.standard_filters(false).git_ignore(ignores).git_exclude(ignores).git_global(is_here);
+        rules.parents(is_in_repository).require_git(is_in_repository).current_dir(&self.root);
+        rules
+    }
+
+    /// Tells whether a file is ignored here, even one that does not exist.
+    pub(crate) fn ignored(&self) -> impl FnMut(&Path) -> bool + use<> {
+        let mut rules = self.rules(Sight::UnignoredHere).build_matchers();
+        move |path| rules.iter_mut().any(|rules| rules.matched(path, false).is_ignore())
+    }
+
     /// In the order in which paths compare.
     pub(crate) fn walk(
         &self,
         sight: Sight,
     ) -> impl Iterator<Item = Result<(PathBuf, FileType)>> + use<> {
-        let (root, is_here) = (self.root.clone(), sight == Sight::UnignoredHere);
-        let is_in_repository =
-            is_here && root.ancestors().any(|folder| folder.join(".git").exists());
-        let ignores = is_here || sight == Sight::Unignored;
-        let mut walk = WalkBuilder::new(&root);
-        walk.standard_filters(false).git_ignore(ignores).git_exclude(ignores).git_global(is_here);
-        walk.parents(is_in_repository).require_git(is_in_repository);
+        let (root, mut walk) = (self.root.clone(), self.rules(sight));
         walk.sort_by_file_path(|a, b| a.as_os_str().cmp(b.as_os_str())).filter_entry(
             move |entry| {
                 let name = entry.file_name().as_bytes();

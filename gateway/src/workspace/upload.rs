@@ -1,24 +1,26 @@
 //! Laying an archive over a workspace. It is unpacked aside first, so one that is refused leaves nothing.
 
-use std::fs::{self, FileTimes};
+use std::fs;
 use std::io::{self, BufRead, BufWriter, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{AtFlags, symlinkat, unlinkat};
 
-use super::BUFFER;
 use super::archive::{self, Item};
 use super::tree::{self, Tree, UNFINISHED, failed};
+use super::{BUFFER, CONFLICT};
 
+/// With `is_sync` it may hold deletions, and what is in its way is moved aside.
 pub(super) fn unpack(
     tree: &mut Tree,
     input: impl BufRead,
     limit: u64,
-    may_delete: bool,
+    is_sync: bool,
 ) -> Result<()> {
+    let now = SystemTime::now();
     let prefix = format!("{UNFINISHED}upload-");
     // An upload that was cut has been killed.
     for entry in fs::read_dir(&tree.root)?.flatten() {
@@ -27,10 +29,14 @@ pub(super) fn unpack(
         }
     }
     let aside = tempfile::Builder::new().prefix(&prefix).tempdir_in(&tree.root)?;
-    let (mut staged, mut deleted) = (Tree::open(aside.path())?, Vec::new());
+    // If it is left behind, the agent's git must not take it in.
+    fs::write(aside.path().join(".gitignore"), "*\n")?;
+    let stage_root = aside.path().join("files");
+    fs::create_dir(&stage_root)?;
+    let (mut staged, mut deleted) = (Tree::open(&stage_root)?, Vec::new());
     archive::read(input, limit, |path, item, room| match item {
         Item::Deletion => {
-            ensure!(may_delete, "{path:?} is neither a file, a folder nor a link");
+            ensure!(is_sync, "{path:?} is neither a file, a folder nor a link");
             deleted.push(path.to_owned());
             Ok(())
         }
@@ -45,12 +51,16 @@ pub(super) fn unpack(
             staged.replace(path, |folder, name| {
                 Ok(rustix::fs::linkat(
                     rustix::fs::CWD,
-                    aside.path().join(&first),
+                    stage_root.join(&first),
                     folder,
                     name,
                     AtFlags::empty(),
                 )?)
             })
+        }
+        // A build in the sandbox must not take an edit for older than what it has made.
+        Item::File { permissions, content, .. } if is_sync => {
+            stage(&mut staged, path, Item::File { permissions, content, modified: now })
         }
         item => stage(&mut staged, path, item),
     })?;
@@ -60,11 +70,23 @@ pub(super) fn unpack(
             tree.remove(&path)?;
         }
     }
-    merge(aside.path(), &tree.root, &mut |_, _| Ok(()))?;
-    merge(aside.path(), &tree.root, &mut |from, to| fs::rename(from, to))
+    if !is_sync {
+        merge(&stage_root, &tree.root, &mut |_, to, is_blocked| match is_blocked {
+            true if to.is_symlink() || !to.is_dir() => {
+                bail!("{to:?} is a link or a file, where the archive has a folder")
+            }
+            true => bail!("{to:?} is a folder, where the archive has a link or a file"),
+            false => Ok(()),
+        })?;
+    }
+    merge(&stage_root, &tree.root, &mut |from, to, is_blocked| {
+        let aside = to.with_added_extension(format!("{CONFLICT}-{:08x}", rand::random::<u32>()));
+        let cleared = if is_blocked { fs::rename(to, aside) } else { Ok(()) };
+        cleared.and_then(|()| fs::rename(from, to)).map_err(|error| failed(error, to))
+    })
 }
 
-fn stage(staged: &mut Tree, path: &Path, item: Item) -> Result<()> {
+pub(super) fn stage(staged: &mut Tree, path: &Path, item: Item) -> Result<()> {
     match item {
         Item::File { permissions, modified, content } => {
             let (folder, name) = staged.make_way(path)?;
@@ -76,10 +98,7 @@ fn stage(staged: &mut Tree, path: &Path, item: Item) -> Result<()> {
             let written = file.and_then(|file| {
                 let mut out = BufWriter::with_capacity(BUFFER, &file);
                 io::copy(content, &mut out).and_then(|_| out.flush())?;
-                let modified = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(modified));
-                file.set_times(
-                    FileTimes::new().set_modified(modified.unwrap_or(SystemTime::UNIX_EPOCH)),
-                )
+                file.set_modified(modified)
             });
             written.map_err(|error| failed(error, path))
         }
@@ -90,11 +109,11 @@ fn stage(staged: &mut Tree, path: &Path, item: Item) -> Result<()> {
     }
 }
 
-/// Calls `shift` for each thing in `from` that can take its place in `to` whole.
+/// Calls `shift` for each thing in `from` that goes to `to` whole, saying whether one of the other kind is there.
 fn merge(
     from: &Path,
     to: &Path,
-    shift: &mut impl FnMut(&Path, &Path) -> io::Result<()>,
+    shift: &mut impl FnMut(&Path, &Path, bool) -> Result<()>,
 ) -> Result<()> {
     for entry in fs::read_dir(from)?.collect::<io::Result<Vec<_>>>()? {
         let place = to.join(entry.file_name());
@@ -103,13 +122,7 @@ fn merge(
             fs::symlink_metadata(&place).ok().map(|there| there.is_dir()),
         ) {
             (true, Some(true)) => merge(&entry.path(), &place, shift)?,
-            (true, Some(false)) => {
-                bail!("{place:?} is a link or a file, where the archive has a folder")
-            }
-            (false, Some(true)) => {
-                bail!("{place:?} is a folder, where the archive has a link or a file")
-            }
-            _ => shift(&entry.path(), &place).map_err(|error| failed(error, &place))?,
+            (is_folder, there) => shift(&entry.path(), &place, there == Some(!is_folder))?,
         }
     }
     Ok(())

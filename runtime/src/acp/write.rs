@@ -62,3 +62,8 @@ pub(super) fn flatten(mut json: &mut [u8]) {
         json = &mut json[at + 1..];
     }
 }
+
+/// JSON that can be put beside other JSON which is left unparsed.
+pub(crate) fn raw(value: &impl Serialize) -> Box<serde_json::value::RawValue> {
+    serde_json::value::to_raw_value(value).expect("the gateway's own types serialize")
+}

@@ -337,8 +337,9 @@ fn small<'a, 't>(frame: &'a Frame<&'t str>) -> Result<&'a Frame<&'t str>> {
 }
 
 /// Other clients get each block of a prompt as a message, so their number is bounded.
+pub(crate) const MAX_BLOCKS: usize = 1024;
+
 pub(crate) fn check_prompt(frame: &Frame<&str>) -> Result<()> {
-    const MAX_BLOCKS: usize = 1024;
     #[derive(Deserialize)]
     struct Params<'a> {
         #[serde(borrow)]

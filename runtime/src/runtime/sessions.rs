@@ -87,7 +87,23 @@ impl Runtime {
             .commit(Change { grants: Some(grants.clone()), ..Change::of_line(line) }, true)
             .await?;
         acl.grants.store(grants.into());
+        acl.changed.notify_waiters();
         session.run(Errand::Recheck, None).await
+    }
+
+    /// Waits until the caller lacks that access.
+    pub async fn until_denied(&self, caller: &Caller, session: &str, needed: Access) -> Error {
+        let session = match self.find(caller, session, needed).await {
+            Ok(session) => session,
+            Err(error) => return error,
+        };
+        loop {
+            let changed = session.acl.changed.notified();
+            if let Err(error) = session.acl.require(caller, needed) {
+                return error;
+            }
+            changed.await;
+        }
     }
 
     /// Makes a request that a client could have made, and waits for its end.

@@ -102,8 +102,8 @@ impl Runtime {
         };
         Ok(json!({
             "name": name,
-            "settings": terms.merged,
-            "overrides": terms.kept.overrides,
+            "settings": without_secrets(&terms.merged),
+            "overrides": without_secrets(&terms.kept.overrides),
             "modelKeys": names(Purpose::ModelKeys),
             "credentials": names(Purpose::Credentials),
             "revocations": terms.kept.revocations,
@@ -123,10 +123,16 @@ impl Runtime {
                 Reason::InvalidParams.because(format!("agents: no agent is named {unknown:?}"))
             );
         }
-        self.edit(caller, name, "tenant.update", json!({ "overrides": overrides }), |kept| {
-            kept.overrides = overrides.clone();
-            Ok(())
-        })
+        self.edit(
+            caller,
+            name,
+            "tenant.update",
+            json!({ "overrides": without_secrets(&overrides) }),
+            |kept| {
+                kept.overrides = overrides.clone();
+                Ok(())
+            },
+        )
         .await
     }
 
@@ -234,6 +240,16 @@ impl Runtime {
         let edit = |kept: &mut Kept| caller.check().and_then(|()| edit(kept));
         self.sessions.tenants.edit(&tenant, &self.sessions.committer, line, edit).await
     }
+}
+
+/// The headers of MCP servers are write-only.
+fn without_secrets(layer: &Layer) -> Layer {
+    let mut layer = layer.clone();
+    for server in layer.get_mut("mcp_servers").and_then(Value::as_array_mut).into_iter().flatten() {
+        // A server may also be written as a list of its fields.
+        *server = json!({ "name": server["name"], "url": server["url"] });
+    }
+    layer
 }
 
 fn check_count(count: usize, limit: usize, what: &str) -> Result<()> {

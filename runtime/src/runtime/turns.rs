@@ -3,8 +3,10 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
+use arrayvec::ArrayVec;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use tokio::time::timeout;
@@ -12,11 +14,11 @@ use tokio::time::timeout;
 use super::Runtime;
 use crate::acp::extension::check_key;
 use crate::acp::{Frame, Method, write};
-use crate::connection::{Events, Reply, check_prompt};
+use crate::connection::{Events, MAX_BLOCKS, Reply, check_prompt};
 use crate::journal::{Entry, Kind, Sender};
 use crate::ledger::TokenSums;
 use crate::session::{Access, Command, Event, Handle, Request};
-use crate::{Caller, Error, Reason, Result, SessionId};
+use crate::{Caller, Error, Reason, Result, SessionId, Share};
 
 const MAX_TEXT: usize = 1024 * 1024;
 const BATCH: usize = 1024 * 1024;
@@ -27,7 +29,8 @@ pub struct NewPrompt {
     text: Option<String>,
     /// ACP's content blocks, such as images. They come after the text.
     #[serde(default)]
-    content: Vec<Map<String, Value>>,
+    #[schemars(with = "Vec<Map<String, Value>>")]
+    content: Option<Box<RawValue>>,
     /// A prompt with the same id runs once. It can also be the header `Idempotency-Key`.
     pub turn_id: Option<String>,
 }
@@ -62,20 +65,29 @@ struct TurnError {
     message: String,
 }
 
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Params<'a> {
+    session_id: SessionId,
+    prompt: &'a [&'a RawValue],
+}
+
+fn blocks_of(content: &RawValue) -> Result<ArrayVec<&RawValue, MAX_BLOCKS>> {
+    serde_json::from_str(content.get())
+        .map_err(|_| Reason::InvalidParams.because("content is a list of up to 1024 blocks"))
+}
+
 impl Runtime {
     /// Returns once the prompt is stored.
     pub async fn prompt(&self, caller: &Caller, session: &str, new: NewPrompt) -> Result<Turn> {
         let session = self.find(caller, session, Access::Drive).await?;
         check_key(new.turn_id.as_deref())?;
         let id = new.turn_id.unwrap_or_else(|| SessionId::random().to_string());
-        let text = new.text.map(|text| json!({ "type": "text", "text": text }));
-        let blocks =
-            Vec::from_iter(text.into_iter().chain(new.content.into_iter().map(Value::from)));
-        let line = write::request(
-            0,
-            Method::Prompt,
-            &json!({ "sessionId": session.id, "prompt": blocks }),
-        );
+        let text = new.text.map(|text| write::raw(&json!({ "type": "text", "text": text })));
+        let content = new.content.as_deref().map(blocks_of).transpose()?.unwrap_or_default();
+        let blocks = Vec::from_iter(text.as_deref().into_iter().chain(content));
+        let line =
+            write::request(0, Method::Prompt, &Params { session_id: session.id, prompt: &blocks });
         if blocks.is_empty() {
             return Err(Reason::InvalidParams.because("a prompt needs text or content"));
         } else if line.len() > self.limits().max_message() {
@@ -118,7 +130,7 @@ impl Runtime {
             Events::open(&self.sessions, caller, session, session.look().await?.head.seq).await?;
         loop {
             let seen = session.look().await?;
-            if !seen.questions.is_empty()
+            if (seen.turn_id.as_deref() == Some(id) && !seen.questions.is_empty())
                 || seen.turn_id.iter().chain(&seen.queued).all(|open| &**open != id)
             {
                 return Ok(());
@@ -175,7 +187,7 @@ impl Runtime {
         };
         let (text, usage) = match first {
             Some(first) => (
-                self.last_words(session.id, first).await?,
+                self.last_words(session, first).await?,
                 store.tokens(session.id, Some(first)).await?,
             ),
             None => Default::default(),
@@ -195,13 +207,15 @@ impl Runtime {
     }
 
     /// The last message of the turn that begins at the entry `first`.
-    async fn last_words(&self, session: SessionId, first: u64) -> Result<String> {
-        let (mut words, mut next) = (Words::default(), first);
+    async fn last_words(&self, session: &Handle, first: u64) -> Result<String> {
+        let (mut words, mut next, mut share) = (Words::default(), first + 1, Share::default());
+
         loop {
-            let rows = self.sessions.store.read(session, next, BATCH).await?;
+            let rows = self.sessions.store.read(session.id, next, BATCH).await?;
             let Some(last) = rows.last() else { return Ok(words.text) };
             next = last.head.seq + 1;
             for row in &rows {
+                self.budget(&session.acl.owner).grow(&mut share, row.size)?;
                 for entry in row.unpack()?.entries().filter(|entry| entry.seq > first) {
                     match entry.kind {
                         Kind::TurnEnd => return Ok(words.text),
@@ -238,7 +252,7 @@ impl Words {
         struct Update<'a> {
             session_update: &'a str,
             #[serde(borrow)]
-            content: Option<&'a serde_json::value::RawValue>,
+            content: Option<&'a RawValue>,
         }
         #[derive(Deserialize)]
         struct Content<'a> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
 
 use crate::{Caller, Error, Owner, Reason, Result};
 
@@ -35,11 +36,18 @@ pub(crate) struct Acl {
     pub(crate) owner: Owner,
     pub(crate) grants: ArcSwap<Vec<Grant>>,
     pub(crate) editing: tokio::sync::Mutex<()>,
+    /// Tells that `grants` have changed.
+    pub(crate) changed: Notify,
 }
 
 impl Acl {
     pub(super) fn new(owner: Owner, grants: Vec<Grant>) -> Arc<Self> {
-        Arc::new(Self { owner, grants: ArcSwap::from_pointee(grants), editing: Default::default() })
+        Arc::new(Self {
+            owner,
+            grants: ArcSwap::from_pointee(grants),
+            editing: Default::default(),
+            changed: Notify::new(),
+        })
     }
 
     pub(crate) fn access(&self, caller: &Caller) -> Option<Access> {

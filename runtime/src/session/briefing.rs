@@ -22,6 +22,7 @@ pub struct RemoteServer {
     kind: Transport,
     name: String,
     #[schemars(with = "String")]
+    #[serde(deserialize_with = "web_url")]
     url: Url,
     /// They stay at the gateway, which adds them to each request.
     #[serde(default)]
@@ -80,4 +81,11 @@ impl RemoteServer {
         };
         json!({ "type": self.kind, "name": self.name, "url": self.url, "headers": headers })
     }
+}
+
+fn web_url<'de, D: serde::Deserializer<'de>>(text: D) -> Result<Url, D::Error> {
+    let url = Some(Url::deserialize(text)?).filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or_else(|| {
+        serde::de::Error::custom("an MCP server's URL begins with https:// or http://")
+    })
 }

@@ -158,11 +158,14 @@ pub(super) async fn a_log_keeps_its_end<S: Store>(open: impl Fn() -> S) {
 pub(super) async fn erasing_removes_one_session_whole<S: Store>(open: impl Fn() -> S) {
     let store = open();
     let kept = stored(&store, created("ann", 5, 1)).await;
-    let result = TurnResult { turn: Some(1), response: "response".into() };
+    let result = TurnResult { turn: Some(1), response: "response".into(), may_retry: false };
     let whole = Change {
         log: "text".into(),
         checkpoint: Some(Checkpoint { state: Some(vec![1]), sandbox: None, seq: 0 }),
-        results: vec![("turn".into(), result.clone())],
+        results: vec![
+            ("turn".into(), TurnResult { may_retry: true, ..result.clone() }),
+            ("turn".into(), result.clone()),
+        ],
         ..created("ann", 5, 1000)
     };
     let erased = stored(&store, whole).await;

@@ -201,6 +201,8 @@ pub(crate) struct TurnResult {
     /// The number of its prompt's entry, if it began.
     pub(crate) turn: Option<u64>,
     pub(crate) response: Vec<u8>,
+    /// No agent has seen the prompt, so it may be sent again. The next result then replaces this one.
+    pub(crate) may_retry: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -212,7 +214,19 @@ pub(crate) struct Delivery {
 }
 
 /// How many deliveries of one tenant can wait. Past that, the oldest are dropped.
-pub(crate) const MAX_DELIVERIES: usize = 10_000;
+const MAX_DELIVERIES: usize = 10_000;
+/// That is seen to at one in this many, since it means counting them.
+const TRIM_EVERY: u32 = 256;
+
+fn note_dropped(tenant: &str, count: u64) {
+    if count > 0 {
+        tracing::warn!(
+            tenant,
+            count,
+            "too many events wait for a webhook, so the oldest are dropped"
+        );
+    }
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Query {

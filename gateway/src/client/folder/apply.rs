@@ -9,17 +9,20 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 
-use super::{Local, Memory, Report};
+use super::{Local, MAX_CHANGES, Memory, Report, withhold};
+use crate::workspace::CONFLICT;
 use crate::workspace::archive::{self, Item};
 use crate::workspace::blob::Blob;
 use crate::workspace::manifest;
-use crate::workspace::tree::{self, Body, Node, Sight, is_git};
-
-const CONFLICT: &str = "acpgate-conflict";
-const MAX_CHANGES: u64 = 10 << 30;
+use crate::workspace::tree::{self, Body, Node, is_git};
 
 pub(super) fn is_conflict_copy(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.as_bytes().starts_with(CONFLICT.as_bytes()))
+    let is_marked = |step: &OsStr| {
+        Path::new(step)
+            .extension()
+            .is_some_and(|extension| extension.as_bytes().starts_with(CONFLICT.as_bytes()))
+    };
+    path.iter().any(is_marked)
 }
 
 /// Returns the paths whose changes it has not taken, which without `writes` is all that are news here.
@@ -30,7 +33,8 @@ pub(super) fn changes(
     writes: bool,
     report: &mut Report,
 ) -> Result<BTreeSet<PathBuf>> {
-    let mut work = Work { local, memory, report, writes, pending: BTreeSet::new(), visible: None };
+    let is_ignored = Box::new(local.tree.ignored());
+    let mut work = Work { local, memory, report, writes, pending: BTreeSet::new(), is_ignored };
     let mut scratch = tempfile::tempfile()?;
     changes.rewind()?;
     let read = archive::read(BufReader::new(changes), MAX_CHANGES, |path, item, _| {
@@ -53,7 +57,7 @@ pub(super) fn changes(
         }
         Ok(())
     });
-    work.withhold_the_uncovered().and(read).map(|()| work.pending)
+    withhold::settle(&work.local.tree, work.memory, work.report).and(read).map(|()| work.pending)
 }
 
 struct Work<'a> {
@@ -62,8 +66,7 @@ struct Work<'a> {
     report: &'a mut Report,
     writes: bool,
     pending: BTreeSet<PathBuf>,
-    /// What would have been uploaded, before the first change to a `.gitignore`.
-    visible: Option<BTreeSet<PathBuf>>,
+    is_ignored: Box<dyn FnMut(&Path) -> bool>,
 }
 
 impl Work<'_> {
@@ -71,15 +74,14 @@ impl Work<'_> {
         ensure!(!path.iter().any(is_git), "it is git's own");
         let (theirs, (node, ours)) =
             (new.map(manifest::hash).transpose()?, self.local.look(path)?.unzip());
-        if ours == theirs {
-            // Both have made the same change.
+        let is_unchanged = ours.as_ref() == self.memory.agreed.get(path);
+        if ours == theirs || ((self.is_ignored)(path) && !(is_unchanged && ours.is_some())) {
+            // Both have made the same change, or it is to a file that this folder keeps to itself.
         } else if !self.writes {
             self.pending.insert(path.into());
             return Ok(());
-        } else if ours.as_ref() == self.memory.agreed.get(path) {
-            if self.visible.is_none() && path.file_name().is_some_and(is_gitignore) {
-                self.visible = Some(self.visible_now()?);
-            }
+        } else if is_unchanged {
+            withhold::prepare(&self.local.tree, self.memory)?;
             match new {
                 Some(blob) => self.write(path, blob, node.as_ref())?,
                 None => self.local.tree.remove(path)?,
@@ -130,36 +132,6 @@ impl Work<'_> {
             io::copy(&mut blob, &mut tree::create(folder, name, mode)?).map(drop)
         })
     }
-
-    fn visible_now(&self) -> Result<BTreeSet<PathBuf>> {
-        self.local.tree.walk(Sight::UnignoredHere).map(|found| Ok(found?.0)).collect()
-    }
-
-    /// Or an agent could have a secret file sent to it, by taking that out of `.gitignore`.
-    fn withhold_the_uncovered(&mut self) -> Result<()> {
-        let Some(mut known) = self.visible.take() else { return Ok(()) };
-        known.extend(self.report.applied.iter().cloned());
-        let uncovered = Vec::from_iter(
-            self.visible_now()?
-                .into_iter()
-                .filter(|path| !known.contains(path) && !is_conflict_copy(path)),
-        );
-        if let Some(first) = uncovered.first() {
-            let (count, list) = (uncovered.len(), self.memory.withheld_file.display());
-            self.report.remarks.push(format!("the agent's .gitignore uncovers {count} of your files, such as {first:?}; they stay here until you remove {list}"));
-        }
-        self.memory.withheld.extend(uncovered.into_iter().map(|path| (path, String::new())));
-        Ok(())
-    }
-}
-
-/// Some file systems take several spellings for one name.
-fn is_gitignore(name: &OsStr) -> bool {
-    name.to_string_lossy()
-        .chars()
-        .filter(char::is_ascii)
-        .map(|c| c.to_ascii_lowercase())
-        .eq(".gitignore".chars())
 }
 
 /// A `..` after a name could climb out of wherever a link of that name leads, so none is allowed.

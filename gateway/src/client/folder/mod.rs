@@ -6,14 +6,15 @@
 mod apply;
 mod memory;
 mod send;
+mod withhold;
 
 use std::collections::HashMap;
-use std::io::BufWriter;
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use http::Method;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -28,6 +29,7 @@ use crate::workspace::tree::{Node, Tree, stamp};
 
 /// A file that was changed more lately than this could change again under the same stamp.
 const SETTLED: Duration = Duration::from_secs(3);
+const MAX_CHANGES: u64 = 10 << 30;
 const NOT_ALL_APPLIED: u8 = 4;
 
 #[derive(Clone)]
@@ -72,13 +74,26 @@ impl Folder {
 }
 
 async fn sync(rest: &Rest, local: &mut Local, session: &str, way: Way) -> Result<Report> {
+    // The folder may have been replaced since the last time.
+    local.tree = Tree::open(&local.tree.root)?;
     let mut memory =
         Memory::open(&local.tree.root, session).context("cannot keep the folder's state")?;
     let (known, changes, mut report) =
         (tempfile::tempfile()?, tempfile::tempfile()?, Report::default());
+    ensure!(
+        way != Way::Down || !memory.is_new,
+        "{} has not been uploaded to this session; name that folder with --dir",
+        local.tree.root.display()
+    );
     manifest::write(BufWriter::new(&known), &memory.agreed)?;
-    let fetched =
-        rest.copy(Method::POST, rest.url(&[session, "changes"]), Some(&known), &changes).await;
+    let fetched = rest
+        .copy(
+            Method::POST,
+            rest.url(&[session, "changes"]),
+            Some(&known),
+            Capped(&changes, MAX_CHANGES),
+        )
+        .await;
     fetched.context("cannot fetch the session's changes")?;
     let pending = apply::changes(local, &mut memory, changes, way != Way::Up, &mut report);
     memory.save()?;
@@ -93,6 +108,23 @@ async fn sync(rest: &Rest, local: &mut Local, session: &str, way: Way) -> Result
         memory.save()?;
     }
     Ok(report)
+}
+
+/// Takes only so many bytes.
+struct Capped<W>(W, u64);
+
+impl<W: Write> Write for Capped<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.1 = self
+            .1
+            .checked_sub(bytes.len() as u64)
+            .ok_or_else(|| io::Error::other("they take more than 10 GiB"))?;
+        self.0.write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
 }
 
 impl Local {

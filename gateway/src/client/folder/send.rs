@@ -28,8 +28,9 @@ pub(super) fn pack(
         is_needed |= !pending.contains(path);
         !pending.contains(path)
     };
+    let mut is_ignored = local.tree.ignored();
     for path in Vec::from_iter(memory.agreed.keys().cloned()) {
-        if local.tree.open_leaf(&path)?.is_none() && may_send(&path) {
+        if local.tree.open_leaf(&path)?.is_none() && !is_ignored(&path) && may_send(&path) {
             archive.add_deletion(&path)?;
             memory.agreed.remove(&path);
         }
@@ -37,7 +38,7 @@ pub(super) fn pack(
     for found in local.tree.walk(Sight::UnignoredHere) {
         let (path, _) = found?;
         if !is_conflict_copy(&path)
-            && !memory.withheld.contains_key(&path)
+            && !memory.withholds(&local.tree.root.join(&path))
             && let Some((node, hash)) = local.look(&path)?
             && memory.agreed.get(&path) != Some(&hash)
             && may_send(&path)

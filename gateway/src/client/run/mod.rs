@@ -87,6 +87,7 @@ pub(crate) fn run(mut arguments: Arguments) -> Result<ExitCode> {
         turn_id: hex::encode(rand::random::<[u8; 16]>()),
         is_own_turn: false,
         is_prompted: false,
+        sync_status: 0,
         is_interrupted: false,
         arguments,
     };
@@ -112,6 +113,8 @@ struct Turn {
     /// Until its own begins, what comes is of other people's turns, and theirs to answer.
     is_own_turn: bool,
     is_prompted: bool,
+    /// That of the sync before the turn.
+    sync_status: u8,
     is_interrupted: bool,
 }
 
@@ -182,7 +185,7 @@ impl Turn {
     }
 
     async fn on_response(&mut self, response: &Value) -> Result<Option<u8>> {
-        let Arguments { session, prompt, git, revision, apply, .. } = &mut self.arguments;
+        let Arguments { session, prompt, git, revision, apply, dir, .. } = &mut self.arguments;
         match response["id"].as_u64() {
             _ if !response["error"].is_null() => {
                 self.screen.end(session.as_deref(), response)?;
@@ -207,9 +210,9 @@ impl Turn {
                 });
                 self.screen.begin(id)?;
                 if let Some(folder) = &self.folder {
-                    self.screen.synced(
-                        &folder.sync(id, if *apply { Way::Both } else { Way::Up }).await?,
-                    )?;
+                    let report = folder.sync(id, if *apply { Way::Both } else { Way::Up }).await?;
+                    self.screen.synced(&report)?;
+                    self.sync_status = report.status();
                 }
                 let meta = json!({ "acpgate": { "turnId": self.turn_id } });
                 let params = json!({ "sessionId": id, "prompt": [{ "type": "text", "text": prompt }], "_meta": meta });
@@ -226,9 +229,15 @@ impl Turn {
                     Some((folder, id)) if *apply && status == 0 => {
                         let report = folder.sync(id, Way::Down).await?;
                         self.screen.synced(&report)?;
-                        status = report.status();
+                        status = report.status().max(self.sync_status);
                     }
-                    Some((_, id)) => self.screen.remark(&format!("Nothing was applied. See `acpgate sessions diff {id}`, and then `acpgate sessions apply`."))?,
+                    Some((_, id)) => {
+                        let dir = dir.as_deref().unwrap_or(".".as_ref()).to_string_lossy();
+                        let dir = shell_words::quote(&dir);
+                        self.screen.remark(&format!(
+                            "Nothing was applied. To do so: acpgate sessions apply {id} --dir {dir}"
+                        ))?
+                    }
                     None => {}
                 }
                 self.screen.end(session.as_deref(), response)?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use acpgate_runtime::{Error, Reason};
-use http::{HeaderMap, Method, Version, header};
+use http::{HeaderMap, Method, header};
 use pingora::http::{RequestHeader, ResponseHeader};
 
 use super::{Origin, PARAMETER};
@@ -12,11 +12,10 @@ use crate::auth::{Issuer, is_credential};
 
 const COOKIE: &str = "acpgate-preview";
 /// These are about one connection, or would tell the server of a host that it does not expect.
-const DROPPED: [&str; 10] = [
+const DROPPED: [&str; 9] = [
     "connection",
     "keep-alive",
     "te",
-    "expect",
     "proxy-connection",
     "proxy-authorization",
     "http2-settings",
@@ -25,8 +24,8 @@ const DROPPED: [&str; 10] = [
     "x-forwarded-proto",
 ];
 /// With these, one preview would rule over its neighbours, or over the gateway's own origin.
-const WITHHELD: [&str; 5] =
-    ["connection", "keep-alive", "alt-svc", "clear-site-data", "strict-transport-security"];
+const WITHHELD: [&str; 4] =
+    ["keep-alive", "alt-svc", "clear-site-data", "strict-transport-security"];
 
 fn cookie_name(origin: &Origin) -> String {
     // Browsers let no neighbour set a cookie with this prefix.
@@ -107,14 +106,6 @@ pub(super) fn inward(
         if from.headers.contains_key(header::ORIGIN) {
             request.insert_header(header::ORIGIN, format!("http://localhost:{port}"))?;
         }
-        let is_socket = from
-            .headers
-            .get(header::UPGRADE)
-            .is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
-        if !is_socket {
-            request.remove_header(&header::UPGRADE);
-        }
-        request.insert_header(header::CONNECTION, if is_socket { "upgrade" } else { "close" })?;
         Ok(request)
     };
     build().map_err(|_| Reason::InvalidRequest.because("the request's target is not valid"))
@@ -125,12 +116,7 @@ pub(super) fn outward(
     origin: &Origin,
     port: u16,
 ) -> pingora::Result<()> {
-    response.set_version(Version::HTTP_11);
-    let is_switch = response.status == 101;
-    WITHHELD
-        .iter()
-        .filter(|name| !(is_switch && **name == "connection"))
-        .for_each(|name| drop(response.remove_header(*name)));
+    WITHHELD.iter().for_each(|name| drop(response.remove_header(*name)));
     let own = |line: &http::HeaderValue| {
         let parts = line.as_bytes().split(|byte| *byte == b';').map(<[u8]>::trim_ascii);
         let is_domain = |part: &[u8]| {

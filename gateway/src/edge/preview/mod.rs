@@ -101,7 +101,6 @@ impl Edge {
             Reason::Unauthorized.because("this preview needs a link that has not expired")
         })?;
         let principal = grant.bearer(&config.issuers, &self.runtime).await?;
-        principal.caller.pace().await?;
 
         if Some(text) != linked {
             headers::check_source(request, &origin)?;
@@ -116,8 +115,16 @@ impl Edge {
         let (port, sandbox) =
             self.runtime.dial(&principal.caller, &grant.session, grant.port).await?;
         Ok(Outcome::Preview(
-            Passage { principal, origin, number: grant.port, request: inward, port, sandbox }
-                .into(),
+            Passage {
+                principal,
+                session: grant.session,
+                origin,
+                number: grant.port,
+                request: inward,
+                port,
+                sandbox,
+            }
+            .into(),
         ))
     }
 }

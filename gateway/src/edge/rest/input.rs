@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use acpgate_runtime::{CredentialChanges, Reason, Result, Share, Wishes};
+use acpgate_runtime::{Access, CredentialChanges, Reason, Result, Share, Wishes};
 use async_trait::async_trait;
 use pingora::protocols::http::ServerSession;
 use schemars::JsonSchema;
@@ -188,10 +188,11 @@ impl<'a> Input<'a> for Client<'a> {
 }
 
 impl Client<'_> {
-    /// Gives up on `work` when the client leaves, or its token ends.
+    /// Gives up on `work` when the client leaves, its token ends, or it loses that access to the session.
     pub(super) async fn wait_for<T>(
         self,
         call: Call<'_>,
+        needed: Access,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         self.0.set_read_timeout(None);
@@ -199,6 +200,7 @@ impl Client<'_> {
             done = work => done,
             _ = self.0.read_body_or_idle(true) => Err(Reason::InvalidRequest.because("the client has left")),
             ended = call.until_cut() => Err(ended),
+            denied = call.runtime.until_denied(call.caller, call.names[0], needed) => Err(denied),
         }
     }
 }

@@ -1,15 +1,19 @@
 //! One run of `acpgate workspace` in a sandbox, between a request's body and its response.
 
-use acpgate_runtime::{Error, Output, Printed, Process, Reason, Result, Visit};
+use std::time::Duration;
+
+use acpgate_runtime::{Access, Error, Output, Printed, Process, Reason, Result, Visit};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
+use tokio::time::{sleep, timeout};
 
 use super::Call;
-use super::input::Upload;
+use super::input::{Client, Upload};
 use super::output::{Media, Streamed};
 use crate::terminal::inert_line;
 use crate::workspace::{INVALID, IS_FOLDER, MISSING, TOO_LARGE};
 
+const PATIENCE: Duration = Duration::from_secs(10 * 60);
 /// The kernel takes little more in one word.
 const MAX_COMMAND: usize = 100 * 1024;
 const MAX_COMPLAINT: usize = 4 * 1024;
@@ -44,7 +48,9 @@ impl Job {
 
     /// The next piece of its output, or nothing once it has ended well.
     pub(super) async fn next(&mut self) -> Result<Option<Bytes>> {
-        self.ending.next_piece(&mut self.process.output).await
+        timeout(PATIENCE, self.ending.next_piece(&mut self.process.output))
+            .await
+            .map_err(|_| silent())?
     }
 
     pub(super) fn found_a_folder(&self) -> bool {
@@ -65,7 +71,8 @@ impl Job {
                 && input.write(&piece).await.is_ok()
             {}
             input.end().await;
-            std::future::pending().await
+            sleep(PATIENCE).await;
+            Err(silent())
         };
         tokio::select! {
             first = self.ending.next_piece(output) => first,
@@ -75,8 +82,12 @@ impl Job {
     }
 
     /// A failure that comes before any output still gets its status.
-    pub(super) async fn stream<M: Media>(mut self) -> Result<Streamed<M>> {
-        let first = self.next().await?;
+    pub(super) async fn stream<M: Media>(
+        mut self,
+        call: Call<'_>,
+        client: Client<'_>,
+    ) -> Result<Streamed<M>> {
+        let first = client.wait_for(call, Access::View, self.next()).await?;
         Ok(self.stream_after(first))
     }
 
@@ -105,6 +116,10 @@ impl Ending {
             }
         }
     }
+}
+
+fn silent() -> Error {
+    Reason::AgentUnresponsive.because("the work in the sandbox gave no answer in 10 minutes")
 }
 
 fn failure(code: u8, complaint: &[u8]) -> Error {

@@ -4,8 +4,8 @@ use std::io::Write;
 use std::time::{Duration, SystemTime};
 
 use acpgate_runtime::{
-    Answer, CredentialChanges, Events, NewPrompt, Page, Question, Reason, Result, SessionFilter,
-    SessionSummary, SessionView, Share, Turn, Wishes,
+    Access, Answer, CredentialChanges, Events, NewPrompt, Page, Question, Reason, Result,
+    SessionFilter, SessionSummary, SessionView, Share, Turn, Wishes,
 };
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -111,7 +111,10 @@ pub(super) async fn get_turn(
 ) -> Result<Json<Turn>> {
     let ([session, turn], wait) =
         (call.names, Duration::from_millis(patience.wait_ms).min(MAX_WAIT));
-    client.wait_for(call, call.runtime.turn(call.caller, session, turn, wait)).await.map(Json)
+    client
+        .wait_for(call, Access::View, call.runtime.turn(call.caller, session, turn, wait))
+        .await
+        .map(Json)
 }
 
 pub(super) async fn cancel(call: Call<'_>, (): ()) -> Result<()> {

@@ -7,6 +7,7 @@ use acpgate_runtime::{
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use tokio::time::timeout;
 
 use super::Call;
@@ -22,7 +23,9 @@ const MAX_TIMEOUT: Duration = Duration::from_secs(2 * 60 * 60);
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(super) struct NewCommand {
-    command: Words,
+    // It is read apart, once it is known to be small.
+    #[schemars(with = "Words")]
+    command: Box<RawValue>,
     #[serde(default)]
     stdin: String,
     /// Ten minutes if unset, and at most two hours.
@@ -99,7 +102,10 @@ pub(super) async fn exec(
     call: Call<'_>,
     (Message(new, _share), client): (Message<NewCommand>, Client<'_>),
 ) -> Result<Json<Ran>> {
-    let words = match &new.command {
+    check_words(&[new.command.get()])?;
+    let command = serde_json::from_str(new.command.get())
+        .map_err(|error| Reason::InvalidParams.because(error.to_string()))?;
+    let words = match &command {
         Words::Line(line) => vec!["sh", "-c", line],
         Words::List(words) => words.iter().map(String::as_str).collect(),
     };
@@ -124,7 +130,7 @@ pub(super) async fn exec(
             never = feeding => never,
         }
     };
-    let exit_code = client.wait_for(call, running).await?;
+    let exit_code = client.wait_for(call, Access::Drive, running).await?;
     let (stdout, stderr, truncated) = transcript.into_texts();
     Ok(Json(Ran { exit_code, timed_out: exit_code.is_none(), stdout, stderr, truncated }))
 }
@@ -197,23 +203,27 @@ pub(super) async fn upload(
 
 pub(super) async fn download(
     call: Call<'_>,
-    Query(how): Query<Packing>,
+    (Query(how), client): (Query<Packing>, Client<'_>),
 ) -> Result<Either<Streamed<Tar>, Streamed<Gzip>>> {
     let visit = visit(call, Access::View).await?;
     match how.gzip {
-        false => Job::start(visit, &["pack"]).await?.stream().await.map(Either::First),
-        true => Job::start(visit, &["pack", "--gzip"]).await?.stream().await.map(Either::Second),
+        false => Job::start(visit, &["pack"]).await?.stream(call, client).await.map(Either::First),
+        true => Job::start(visit, &["pack", "--gzip"])
+            .await?
+            .stream(call, client)
+            .await
+            .map(Either::Second),
     }
 }
 
-pub(super) async fn diff(call: Call<'_>, (): ()) -> Result<Streamed<Patch>> {
+pub(super) async fn diff(call: Call<'_>, client: Client<'_>) -> Result<Streamed<Patch>> {
     let visit = visit(call, Access::View).await?;
     if visit.is_mounted() {
         return Err(
             Reason::InvalidRequest.because("a folder of the host has no start to compare with")
         );
     }
-    Job::start(visit, &["diff"]).await?.stream().await
+    Job::start(visit, &["diff"]).await?.stream(call, client).await
 }
 
 pub(super) async fn changes(call: Call<'_>, manifest: Upload<'_>) -> Result<Streamed<Tar>> {

@@ -39,8 +39,10 @@ impl Driver {
         if let Request::Prompt { sender, refusal, .. } = &mut request {
             if let Some(turn_id) = &sender.turn_id {
                 match self.all.store.turn_result(self.summary.id, turn_id).await {
-                    Ok(None) => {}
-                    Ok(Some(ended)) => return reply.send(Response::from_line(&ended.response)),
+                    Ok(Some(ended)) if !ended.may_retry => {
+                        return reply.send(Response::from_line(&ended.response));
+                    }
+                    Ok(_) => {}
                     Err(error) => return reply.send(Response::Error(error)),
                 }
             }

@@ -1,6 +1,9 @@
 //! What comes before an agent's work: its repository, its setup command, and its instructions.
 
-use serde_json::{Map, Value, json};
+use std::collections::BTreeMap;
+
+use serde_json::json;
+use serde_json::value::RawValue;
 
 use super::Machine;
 use crate::Result;
@@ -44,8 +47,12 @@ impl Machine {
         let instructions = self.spec.briefing.instructions.as_ref().filter(|_| !is_briefed)?;
         let text =
             format!("\n\nFollow these instructions throughout this session:\n\n{instructions}");
-        let mut params: Map<String, Value> = prompt.params().ok()?;
-        params.get_mut("prompt")?.as_array_mut()?.push(json!({ "type": "text", "text": text }));
+        let (mut params, block): (BTreeMap<String, &RawValue>, _) =
+            (prompt.params().ok()?, write::raw(&json!({ "type": "text", "text": text })));
+        let mut blocks: Vec<&RawValue> = serde_json::from_str(params.get("prompt")?.get()).ok()?;
+        blocks.push(&block);
+        let blocks = write::raw(&blocks);
+        params.insert("prompt".into(), &blocks);
         Some(Frame::parse(&write::request(0, Method::Prompt, &params)).ok()?.into_owned())
     }
 }

@@ -42,7 +42,8 @@ impl Machine {
             {
                 return same.tickets.push(ticket);
             }
-            let ended = self.step.results.iter().find(|(ended, _)| ended == id);
+            let ended =
+                self.step.results.iter().find(|(ended, result)| ended == id && !result.may_retry);
             if let Some(response) = ended.map(|(_, result)| Response::from_line(&result.response)) {
                 return self.respond(ticket, response);
             }
@@ -127,10 +128,11 @@ impl Machine {
     pub(super) fn answer_prompt(&mut self, waiting: Waiting, response: Response, has_run: bool) {
         let may_retry =
             !has_run && matches!(&response, Response::Error(error) if error.retry_after.is_some());
-        if let Some(id) = waiting.sender.turn_id.filter(|_| !may_retry) {
-            self.step
-                .results
-                .push((id, TurnResult { turn: waiting.turn, response: response.to_line("0") }));
+        if let Some(id) = waiting.sender.turn_id {
+            self.step.results.push((
+                id,
+                TurnResult { turn: waiting.turn, response: response.to_line("0"), may_retry },
+            ));
         }
         let responses = std::iter::repeat_n(response, waiting.tickets.len());
         for (ticket, response) in waiting.tickets.into_iter().zip(responses) {

@@ -49,10 +49,11 @@ CREATE TABLE inputs (
 CREATE UNIQUE INDEX inputs_by_session ON inputs (session, number);
 
 CREATE TABLE turn_results (
-    session  BLOB NOT NULL,
-    turn_id  TEXT NOT NULL,
-    response BLOB NOT NULL,
-    turn     INTEGER
+    session   BLOB NOT NULL,
+    turn_id   TEXT NOT NULL,
+    response  BLOB NOT NULL,
+    turn      INTEGER,
+    may_retry INTEGER NOT NULL
 ) STRICT;
 CREATE UNIQUE INDEX turn_results_by_id ON turn_results (session, turn_id);
 
@@ -110,5 +111,4 @@ CREATE TABLE deliveries (
     tries  INTEGER NOT NULL,
     due    INTEGER NOT NULL
 ) STRICT;
-CREATE INDEX deliveries_by_tenant ON deliveries (tenant);
-CREATE INDEX deliveries_by_time ON deliveries (due);
+CREATE INDEX deliveries_by_tenant ON deliveries (tenant, due);

@@ -2,24 +2,28 @@
 
 use rusqlite::{Connection, Result, params};
 
-use crate::store::{Delivery, MAX_DELIVERIES};
+use crate::store::{Delivery, MAX_DELIVERIES, TRIM_EVERY, note_dropped};
 
 pub(super) fn add(db: &Connection, Delivery { id, tenant, body, tries }: &Delivery) -> Result<()> {
     db.prepare_cached("INSERT INTO deliveries VALUES (?, ?, ?, ?, 0)")?
         .execute(params![id, tenant, body, tries])?;
-    db.prepare_cached(
-        "DELETE FROM deliveries WHERE rowid IN (SELECT rowid FROM deliveries WHERE tenant = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
-    )?
-    .execute(params![tenant, MAX_DELIVERIES])
-    .map(drop)
+    if rand::random_ratio(1, TRIM_EVERY) {
+        let trim = "DELETE FROM deliveries WHERE rowid IN (SELECT rowid FROM deliveries WHERE tenant = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)";
+        note_dropped(
+            tenant,
+            db.prepare_cached(trim)?.execute(params![tenant, MAX_DELIVERIES])? as u64,
+        );
+    }
+    Ok(())
 }
 
 pub(super) fn due(db: &Connection, now: u64, each: usize) -> Result<Vec<Delivery>> {
     db.prepare_cached(
         "SELECT id, tenant, body, tries
-         FROM (SELECT *, row_number() OVER (PARTITION BY tenant ORDER BY rowid) AS place FROM deliveries WHERE due <= ?)
-         WHERE place <= ?",
-    )?
+         FROM (SELECT DISTINCT tenant AS name FROM deliveries) CROSS JOIN deliveries
+         WHERE deliveries.rowid IN (SELECT rowid FROM deliveries WHERE tenant = name AND due <= ? ORDER BY due, rowid LIMIT ?)
+         ORDER BY name, deliveries.rowid",
+)?
     .query_map(params![now, each], |row| Ok(Delivery { id: row.get(0)?, tenant: row.get(1)?, body: row.get(2)?, tries: row.get(3)? }))?
     .collect()
 }

@@ -78,9 +78,9 @@ fn apply(db: &Connection, change: &Change, max_log: u64) -> Result<()> {
                 .execute(params![issuer, subject, *access == Access::Drive, session])?;
         }
     }
-    for (turn_id, TurnResult { turn, response }) in &change.results {
-        db.prepare_cached("INSERT INTO turn_results VALUES (?, ?, ?, ?)")?
-            .execute(params![session, turn_id, response, turn])?;
+    for (turn_id, TurnResult { turn, response, may_retry }) in &change.results {
+        db.prepare_cached("REPLACE INTO turn_results VALUES (?, ?, ?, ?, ?)")?
+            .execute(params![session, turn_id, response, turn, may_retry])?;
     }
     if !change.log.is_empty() {
         let ends_at: u64 = db
@@ -151,11 +151,13 @@ pub(super) fn turn_result(
     id: SessionId,
     turn_id: &str,
 ) -> Result<Option<TurnResult>> {
-    db.prepare_cached("SELECT turn, response FROM turn_results WHERE session = ? AND turn_id = ?")?
-        .query_one(params![id.0, turn_id], |row| {
-            Ok(TurnResult { turn: row.get(0)?, response: row.get(1)? })
-        })
-        .optional()
+    db.prepare_cached(
+        "SELECT turn, response, may_retry FROM turn_results WHERE session = ? AND turn_id = ?",
+    )?
+    .query_one(params![id.0, turn_id], |row| {
+        Ok(TurnResult { turn: row.get(0)?, response: row.get(1)?, may_retry: row.get(2)? })
+    })
+    .optional()
 }
 
 pub(super) fn session(db: &Connection, id: SessionId) -> Result<Option<(Record, Head)>> {

@@ -74,7 +74,8 @@ impl Rig {
     fn handle(&mut self, event: Event) {
         self.machine.handle(event, self.now);
         let step = self.machine.take_step();
-        for (turn_id, response) in step.results {
+        for (turn_id, response) in step.results.into_iter().filter(|(_, result)| !result.may_retry)
+        {
             assert_eq!(
                 self.results.insert(turn_id, response.response),
                 None,
