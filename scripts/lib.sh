@@ -13,6 +13,12 @@ say() { echo "==> $*" >&2; }
 die() { echo "error: $*" >&2; exit 1; }
 has() { command -v "$1" >/dev/null; }
 
+# at_exit COMMAND: runs it when the script ends, before those that were given earlier.
+at_exit() {
+    AT_EXIT="{ $1; } || true; ${AT_EXIT-}"
+    trap 'eval "$AT_EXIT"' EXIT
+}
+
 # install_for COMMAND:PACKAGE...: installs the Debian package of each command that is missing.
 install_for() {
     local pair packages=() as_root=()
@@ -99,8 +105,7 @@ use_docker() {
         --data-root "$DOCKER_DIR/data" --exec-root "$DOCKER_DIR/exec" \
         --bridge none --iptables=false --ip6tables=false --ip-forward=false \
         </dev/null >"$DOCKER_DIR/log" 2>&1 &
-    DOCKER_PID=$!
-    trap 'kill "$DOCKER_PID" && wait "$DOCKER_PID"' EXIT
+    at_exit "kill $! && wait $!"
     local deadline=$((SECONDS + 60))
     until docker_answers; do
         ((SECONDS < deadline)) || die "the daemon did not start; see $DOCKER_DIR/log"
@@ -139,4 +144,45 @@ build_node_mirror() {
     tar -C "$CACHE" --transform "s,^node,$build,S" -c node/bin node/lib | gzip -1 >"$folder/$build.tar.gz" &&
         (cd "$folder" && sha256sum "$build.tar.gz" >SHASUMS256.txt) &&
         mv "$CACHE/node-mirror"{.new,}
+}
+
+postgres_folder() {
+    local found=(/usr/lib/postgresql/*/bin)
+    echo "${found[-1]}"
+}
+
+install_cluster_tools() {
+    install_for "$(postgres_folder)/postgres:postgresql" haproxy:haproxy curl:curl || return
+    [[ -x $CACHE/s3/bin/weed ]] && return
+    has micromamba || { say "Please install micromamba, to fetch SeaweedFS"; return 1; }
+    say "Installing SeaweedFS from conda-forge into $CACHE/s3"
+    micromamba create -q -y -p "$CACHE/s3" -c conda-forge seaweedfs >&2
+}
+
+# start_services ADDRESS [WRAPPER...]: PostgreSQL and S3, until the script ends.
+start_services() {
+    local address=$1 folder deadline=$((SECONDS + 90))
+    folder=$(mktemp -d)
+    chmod 755 "$folder"
+    at_exit "rm -rf $folder"
+    "${@:2}" "$ROOT/scripts/service" postgres "$folder/postgres" "$address" 15432 </dev/null &>"$folder/postgres.log" &
+    at_exit "kill -QUIT $! && wait $!"
+    "${@:2}" "$ROOT/scripts/service" s3 "$folder/s3" "$address" 15433 </dev/null &>"$folder/s3.log" &
+    # It would take 30 s to stop.
+    at_exit "kill -KILL $! && wait $! 2>/dev/null"
+    until [[ -e $folder/s3/ready ]] && grep -q 'ready to accept' "$folder/postgres.log"; do
+        ((SECONDS < deadline)) || die "PostgreSQL or S3 did not start: $(tail "$folder"/*.log)"
+        sleep 0.2
+    done
+    export ACPGATE_TEST_POSTGRES=postgres://postgres@$address:15432 ACPGATE_TEST_S3=$address:15433
+}
+
+# The test image, with this build of the gateway where conf/Dockerfile puts it, and the scripted agent.
+build_gateway_image() {
+    local folder=$CACHE/gateway-image
+    mkdir -p "$folder"
+    strip -o "$folder/acpgate" "$TARGET/debug/acpgate"
+    cp "$CACHE/bin/scripted-agent" "$folder"
+    printf '%s\n' 'FROM localhost/acpgate-test:1' 'COPY acpgate scripted-agent /usr/local/bin/' 'ENTRYPOINT ["acpgate"]' |
+        DOCKER_BUILDKIT=0 docker build --quiet --tag localhost/acpgate-test-gateway:1 --file - "$folder" >/dev/null
 }

@@ -25,7 +25,6 @@ use clap::{Parser, Subcommand};
 
 use auth::{Scope, Tokens};
 use config::Config;
-use data_dir::DataDir;
 
 /// Puts ACP coding agents behind one HTTPS endpoint.
 #[derive(Parser)]
@@ -90,6 +89,9 @@ enum Command {
     /// Stands before an agent that speaks WebSocket, in its sandbox
     #[command(hide = true)]
     RelayAgent(relay::Arguments),
+    /// Carries a pod's link, beside its agent
+    #[command(hide = true)]
+    Porter,
     /// Works on the files of a workspace, in its sandbox
     #[command(hide = true, subcommand)]
     Workspace(workspace::Job),
@@ -110,10 +112,10 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Run(arguments) => return client::run::run(arguments),
         Command::Connect(arguments) => client::connect::run(arguments)?,
         Command::Token { tenant, subject, scope, ttl, config } => {
-            let data_dir = DataDir::open(Config::data_dir(config.as_deref())?)?;
             println!(
                 "{}",
-                Tokens::new(&data_dir.token_key()?)?.mint(&tenant, &subject, &scope, ttl)?
+                Tokens::new(&Config::token_key(config.as_deref())?)?
+                    .mint(&tenant, &subject, &scope, ttl)?
             );
         }
         Command::Check { config } => {
@@ -122,6 +124,12 @@ fn run(command: Command) -> Result<ExitCode> {
         }
         Command::Routes => edge::routes().for_each(|route| println!("{route}")),
         Command::DemoAgent => demo::run()?,
+        Command::Porter => {
+            let threads = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let ended = threads.block_on(acpgate_runtime::porter::run());
+            threads.shutdown_background();
+            ended?
+        }
         Command::Workspace(job) => return Ok(workspace::run(job)),
         Command::Sessions(arguments) => return client::sessions::run(arguments),
         Command::RelayAgent(arguments) => return relay::run(arguments),

@@ -25,6 +25,9 @@ use crate::{egress, logging};
 /// How long each stage of a shutdown may take. What is left is cleared away by the next start.
 const STOP_STAGE: Duration = Duration::from_secs(5);
 
+/// The stage in which a node makes its sessions' last snapshots.
+const SAVE_STAGE: Duration = Duration::from_secs(60);
+
 pub(crate) fn run(path: Option<PathBuf>) -> Result<()> {
     let config = Config::load(path.as_deref())?;
     logging::start()?;
@@ -57,12 +60,15 @@ async fn serve(config: Config, path: Option<PathBuf>) -> Result<()> {
     let url = format!("{scheme}://{address}");
     let data_dir = DataDir::open(config.data_dir.clone())?;
     config.program.install()?;
-    let tokens = Tokens::new(&data_dir.token_key()?)?;
+    let [token_key, store_key] = config.keys(&data_dir)?;
+    let tokens = Tokens::new(&token_key)?;
 
     let (egress, streams) = mpsc::channel(egress::BACKLOG);
+    let (passed_on, from_nodes) = mpsc::channel(egress::BACKLOG);
     let starting = Runtime::start(Options {
         data_dir: data_dir.path().into(),
-        store_key: data_dir.store_key()?,
+        store_key,
+        cluster: config.cluster.as_ref().map(|cluster| (cluster.settings.clone(), passed_on)),
         backend: config.backend.clone(),
         limits: config.limits.clone(),
         offering: config.offering.clone(),
@@ -72,7 +78,8 @@ async fn serve(config: Config, path: Option<PathBuf>) -> Result<()> {
         runtime = starting => Arc::new(runtime?),
         _ = &mut stop => return Ok(()),
     };
-    let listing = Listing::new(scheme, address, data_dir.path()).inspect_err(
+    // A cluster's key is not in the data folder, so no command could make itself a token.
+    let listing = config.cluster.is_none().then(|| Listing::new(scheme, address, data_dir.path())).transpose().inspect_err(
         |error| tracing::info!(%error, "client commands will need this gateway's URL and a token"),
     );
     let greeting = greeting(&config, &url, &runtime)?;
@@ -87,19 +94,37 @@ async fn serve(config: Config, path: Option<PathBuf>) -> Result<()> {
             live.clone(),
         )),
     );
-    let edge = Edge::start(listener, live, tokens, runtime.clone())?;
+    let edge = Edge::start(listener, from_nodes, live.clone(), tokens, runtime.clone())?;
     tracing::info!(url, backend = %runtime.backend(), "listening");
     print!("{greeting}");
 
-    let stop = stop.await;
-    tracing::info!(?stop, "stopping");
-    // Once the port is free anyone can take it, and must then get no token.
-    drop(listing);
-    timeout(STOP_STAGE, runtime.stop_sessions(stop)).await.ok();
+    let serving = async {
+        let stop = stop.await;
+        tracing::info!(?stop, "stopping");
+        let config = live.load_full();
+        if let Some(cluster) = config.cluster.as_ref().filter(|_| stop == Stop::HandOver) {
+            runtime.drain(cluster.drain_delay, cluster.drain_timeout).await;
+        }
+        // Once the port is free anyone can take it, and must then get no token.
+        drop(listing);
+        timeout(
+            if config.cluster.is_some() { SAVE_STAGE } else { STOP_STAGE },
+            runtime.stop_sessions(stop),
+        )
+        .await
+        .ok();
+    };
+    tokio::select! {
+        () = serving => {}
+        () = runtime.until_deposed() => bail!(
+            "the cluster has removed this node, and its sessions go on elsewhere; it was silent for longer than cluster.lease, or another node has its address"
+        ),
+    }
     // Model calls are counted as they are cut.
     cut.cancel();
     timeout(STOP_STAGE, egress).await.ok();
     timeout(STOP_STAGE, async { tokio::join!(edge.stop(), runtime.settle()) }).await.ok();
+    timeout(STOP_STAGE, runtime.leave()).await.ok();
     Ok(())
 }
 

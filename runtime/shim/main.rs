@@ -208,6 +208,11 @@ impl Shim {
                 }
             }
             Some(Down::Input { .. }) => {}
+            Some(Down::Halt) => {
+                sys::kill_all();
+                sys::reap_all();
+                (self.agent, self.link) = Default::default();
+            }
             Some(Down::Kill | Down::Start(_)) | None => return ControlFlow::Break(()),
         }
         ControlFlow::Continue(())

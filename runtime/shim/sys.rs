@@ -13,6 +13,7 @@ const SIGKILL: c_int = 9;
 const SIGCHLD: u8 = 17;
 const POLLIN: c_short = 1;
 const POLLOUT: c_short = 4;
+const POLLRDHUP: c_short = 0x2000;
 const F_SETFL: c_int = 4;
 const O_NONBLOCK: c_int = 0o4000;
 const WNOHANG: c_int = 1;
@@ -41,9 +42,9 @@ impl Watch {
         Self { fd: fd.map_or(-1, AsRawFd::as_raw_fd), events: POLLIN, ready: 0 }
     }
 
-    /// Only an error or a hang-up.
+    /// The other end will send no more.
     pub(crate) fn closed(fd: Option<&impl AsRawFd>) -> Self {
-        Self { events: 0, ..Self::readable(fd) }
+        Self { events: POLLRDHUP, ..Self::readable(fd) }
     }
 
     pub(crate) fn writable(fd: Option<&impl AsRawFd>) -> Self {

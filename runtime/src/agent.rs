@@ -18,7 +18,7 @@ use crate::acp::{Frame, Kind, Method, capabilities, write};
 use crate::id::SandboxId;
 use crate::link::Link;
 use crate::link::wire::Up;
-use crate::sandbox::{Folder, Sandbox, Sandboxes};
+use crate::sandbox::{Files, Sandbox, Sandboxes};
 use crate::settings::AgentSpec;
 use crate::tail::{Tail, excerpt};
 use crate::{Error, Reason, Result};
@@ -59,15 +59,21 @@ impl Agent {
     pub(crate) async fn start(
         sandboxes: &Arc<Sandboxes>,
         spec: &Arc<AgentSpec>,
-        folder: Option<Folder>,
+        files: Option<Files>,
         held: impl Send + Sync + 'static,
         id: SandboxId,
     ) -> Result<Self> {
         sandboxes.check_reserve()?;
         sandboxes.prepare(spec).await?;
-        let born = Instant::now();
-        let limit = spec.lifecycle.start_timeout;
-        let started = timeout(limit, sandboxes.start(spec, folder, held, id)).await;
+        let (began, limit) = (Instant::now(), spec.lifecycle.start_timeout);
+        // Scheduling a pod and fetching a snapshot have limits of their own.
+        let is_timed = !sandboxes.are_remote() && !matches!(files, Some(Files::Saved(_)));
+        let started = timeout(
+            if is_timed { limit } else { Duration::MAX },
+            sandboxes.start(spec, files, held, id),
+        )
+        .await;
+        let born = if is_timed { began } else { Instant::now() };
         let mut agent = Self::new(started.map_err(|_| start_timed_out(limit))??, spec, born);
         let answer = timeout(limit.saturating_sub(born.elapsed()), agent.initialize()).await;
         let answer = answer.unwrap_or_else(|_| Err(start_timed_out(limit)));
@@ -169,7 +175,7 @@ impl Agent {
         let ending = self.sandbox.ending().await;
         let cause = match ending.out_of_memory {
             true => out_of_memory(&self.spec),
-            false => Reason::AgentExited.because("the agent's sandbox stopped"),
+            false => ending.clone().into_error(),
         };
         cause.with_detail(format_args!("{error}; {}", ending.account.trim()))
     }

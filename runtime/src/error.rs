@@ -4,12 +4,12 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use crate::acp::schema::ErrorCode;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why something failed. Clients see it in snake case, and may rely on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, schemars::JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, schemars::JsonSchema, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
     ParseError,
@@ -60,7 +60,7 @@ impl Reason {
     }
 }
 
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error, Deserialize, Serialize)]
 #[error("{message}{}", detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default())]
 pub struct Error {
     pub reason: Reason,

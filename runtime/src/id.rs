@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 macro_rules! random_id {
     ($(#[$doc:meta])* $vis:vis $name:ident) => {
@@ -38,6 +38,12 @@ macro_rules! random_id {
             }
         }
 
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(text: D) -> Result<Self, D::Error> {
+                String::deserialize(text)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+
         impl Serialize for $name {
             fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 serializer.collect_str(self)
@@ -63,8 +69,13 @@ random_id! {
     pub(crate) FolderId
 }
 
+random_id! {
+    /// One gateway process of a cluster.
+    pub NodeId
+}
+
 /// Whose a session or a connection is.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Owner {
     /// Equal subjects from two issuers are different people.
     pub issuer: Arc<str>,

@@ -5,19 +5,19 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{Owner, SessionId};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[repr(u8)]
 pub enum Book {
     Usage = 1,
     Audit = 2,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub(crate) struct Line {
     pub(crate) book: Book,
     /// Milliseconds since 1970.
@@ -71,6 +71,22 @@ pub(crate) struct TokenSums {
 }
 
 impl TokenSums {
+    /// Of the bodies of usage lines, in one turn or in all.
+    pub(crate) fn of(bodies: Vec<String>, turn: Option<u64>) -> Self {
+        let lines = bodies.iter().filter_map(|body| serde_json::from_str::<Value>(body).ok());
+        let lines =
+            Vec::from_iter(lines.filter(|line| turn.is_none_or(|turn| line["turn"] == turn)));
+        let sum = |field: &str| {
+            lines.iter().filter_map(|line| line[field].as_u64()).fold(0, u64::saturating_add)
+        };
+        Self {
+            input_tokens: sum("inputTokens"),
+            output_tokens: sum("outputTokens"),
+            cache_read_tokens: sum("cacheReadTokens"),
+            cache_write_tokens: sum("cacheWriteTokens"),
+        }
+    }
+
     pub(crate) fn total(&self) -> u64 {
         self.input_tokens + self.output_tokens + self.cache_read_tokens + self.cache_write_tokens
     }

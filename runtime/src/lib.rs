@@ -7,6 +7,7 @@
 mod acp;
 mod agent;
 mod budget;
+mod cluster;
 mod connection;
 mod error;
 #[cfg(any(test, feature = "fuzz"))]
@@ -29,20 +30,21 @@ mod tenant;
 
 pub use acp::{Frame, Invalid, error_response};
 pub use budget::{Budget, Share};
+pub use cluster::NodeStream;
 pub use connection::{Connection, Events, Lanes, Source, Updates};
 pub use error::{Context, Error, Reason, Result};
-pub use id::{ConnectionId, Owner, SandboxId, SessionId};
+pub use id::{ConnectionId, NodeId, Owner, SandboxId, SessionId};
 pub use ledger::{Book, Tokens};
 pub use link::errand::{Output, Port, Printed, Process, Transcript};
 pub use runtime::{
-    Answer, Due, Filter, MAX_NAME, NewPrompt, Options, Page, Question, Runtime, SessionFilter,
-    SessionSummary, SessionView, Stop, Turn, Visit, page_size,
+    Answer, Due, Filter, MAX_NAME, NewPrompt, Options, Page, Question, Route, Runtime,
+    SessionFilter, SessionSummary, SessionView, Stop, Turn, Visit, page_size,
 };
 pub use sandbox::{
     BackendChoice, BackendKind, EMPTY_IMAGE, Egress, HOME, ModelCall, Occupancy, WORKSPACE,
-    egress_url,
+    egress_url, porter,
 };
 pub use session::account::{Account, CredentialChanges};
 pub use session::mcp::{MCP_PATH, McpServer};
 pub use session::{Access, Grant, Wishes};
-pub use tenant::{Caller, Purpose, Revoked, Role};
+pub use tenant::{Bearer, Caller, Purpose, Revoked, Role};

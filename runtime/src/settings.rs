@@ -7,9 +7,11 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
+pub use crate::cluster::ClusterSettings;
 pub use crate::hosts::Hosts;
 pub use crate::install::{Outside, Package, Sources};
 pub use crate::permission::{Asking, Permissions, Policy, Rule};
+pub use crate::sandbox::PodSettings;
 pub use crate::session::briefing::{Briefing, RemoteServer};
 pub use crate::tenant::{Layer, TenantSettings, Webhook};
 use crate::{Error, Reason};
@@ -129,6 +131,14 @@ impl Limits {
         self.message.as_u64() as usize
     }
 
+    pub(crate) fn check_disk(&self, size: u64) -> Result<(), Error> {
+        let too_large = || {
+            Reason::QuotaExceeded
+                .because(format!("the session's files passed the limit of {}", self.disk))
+        };
+        if size > self.disk.as_u64() { Err(too_large()) } else { Ok(()) }
+    }
+
     pub fn message_too_large(&self) -> Error {
         Reason::MessageTooLarge.because(format!("a message may take up to {}", self.message))
     }
@@ -217,6 +227,11 @@ impl AgentSpec {
                 .because("this workspace is a folder of the host, and the policy is read-only")),
             false => Ok(()),
         }
+    }
+
+    /// The gateway's own program, with these arguments.
+    pub(crate) fn own_command<'a>(&'a self, arguments: &[&'a str]) -> Vec<&'a str> {
+        self.own_program.iter().map(String::as_str).chain(arguments.iter().copied()).collect()
     }
 
     pub(crate) fn serves(&self, tenant: &str) -> bool {

@@ -211,6 +211,15 @@ impl Gateway {
         self.process.id()
     }
 
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.process), signal).expect("the gateway is our child");
+    }
+
+    /// Unset while it runs.
+    pub fn exit_status(&mut self) -> Option<ExitStatus> {
+        self.process.try_wait().expect("the gateway is our child")
+    }
+
     /// Sends SIGHUP, and returns the line of the log that says what came of it.
     pub async fn reload(&self) -> String {
         let outcomes = || {
@@ -222,8 +231,7 @@ impl Gateway {
             )
         };
         let before = outcomes().len();
-        kill_process(Pid::from_child(&self.process), Signal::HUP)
-            .expect("the gateway is our child");
+        self.signal(Signal::HUP);
         crate::eventually("it has reloaded", async || outcomes().len() > before).await;
         outcomes().remove(before)
     }
@@ -236,8 +244,9 @@ impl Gateway {
 
     /// Signals the gateway, if it still runs, and waits for it to end.
     pub fn end(&mut self, signal: Signal) -> ExitStatus {
-        if let Ok(None) = self.process.try_wait() {
-            kill_process(Pid::from_child(&self.process), signal).expect("the gateway is our child");
+        if self.exit_status().is_none() {
+            self.signal(signal);
+            self.signal(Signal::CONT);
         }
         self.process.wait().expect("the gateway is our child")
     }

@@ -1,6 +1,7 @@
 //! What the tests and the benchmark share: a gateway process, and a client's two transports.
 
 mod gateway;
+mod postgres;
 pub mod real;
 mod wire;
 
@@ -8,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use gateway::{Gateway, Installation};
+pub use postgres::Postgres;
 pub use wire::{Endpoint, Transport, Wire};
 
 /// How long anything that should happen may take, on a loaded machine.

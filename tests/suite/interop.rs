@@ -10,12 +10,12 @@ use agent_client_protocol::v1::schema::*;
 use agent_client_protocol::{Agent, on_receive_notification, on_receive_request};
 use agent_client_protocol_http::HttpClient;
 
-use crate::support::{Gateway, Value, json, run};
+use crate::support::{Endpoint, Gateway, Value, json, python, run};
 
 const PROMPT: &str = "stream 300\nask";
 
-fn urls(gateway: &Gateway) -> [String; 2] {
-    let url = gateway.endpoint("scripted").url;
+fn urls(endpoint: &Endpoint) -> [String; 2] {
+    let url = endpoint.url.clone();
     [url.replacen("http", "ws", 1), url]
 }
 
@@ -32,35 +32,33 @@ fn check(report: &Value) {
     assert_eq!(replayed, live.concat());
 }
 
-async fn run_script(program: impl AsRef<std::ffi::OsStr>, script: &str) {
-    let gateway = Gateway::start("").await;
+fn run_script(endpoint: &Endpoint, program: impl AsRef<std::ffi::OsStr>, script: &str) {
     let script = acpgate_tests::repository().join("tests/interop").join(script);
-    for url in urls(&gateway) {
+    for url in urls(endpoint) {
         let mut command = Command::new(&program);
         command
             .arg(&script)
             .args([&url, PROMPT])
-            .env("ACPGATE_TOKEN", &gateway.token)
+            .env("ACPGATE_TOKEN", &endpoint.token)
             .env("NO_PROXY", "127.0.0.1");
         check(&serde_json::from_str(&run(&mut command)).unwrap());
     }
 }
 
 #[tokio::test]
-async fn the_typescript_client_runs_a_session() {
-    run_script("node", "client.mjs").await;
+async fn the_three_official_clients_run_a_session() {
+    run_all(&Gateway::start("").await.endpoint("scripted")).await;
 }
 
-#[tokio::test]
-async fn the_python_client_runs_a_session() {
-    run_script(acpgate_tests::repository().join(".cache/python/bin/python"), "client.py").await;
-}
-
-#[tokio::test]
-async fn the_rust_client_runs_a_session() {
-    let gateway = Gateway::start("").await;
-    for url in urls(&gateway) {
-        let ((session, stop_reason), live) = connected(&url, &gateway.token, async |agent| {
+pub(crate) async fn run_all(endpoint: &Endpoint) {
+    let own = endpoint.clone();
+    let scripts = move || {
+        run_script(&own, "node", "client.mjs");
+        run_script(&own, python("python").get_program(), "client.py");
+    };
+    tokio::task::spawn_blocking(scripts).await.unwrap();
+    for url in urls(endpoint) {
+        let ((session, stop_reason), live) = connected(&url, &endpoint.token, async |agent| {
             let session = agent
                 .send_request(NewSessionRequest::new("/project"))
                 .block_task()
@@ -73,7 +71,7 @@ async fn the_rust_client_runs_a_session() {
         let load = async |agent: ConnectionTo<Agent>| {
             agent.send_request(LoadSessionRequest::new(session, "/project")).block_task().await
         };
-        let (_, replayed) = connected(&url, &gateway.token, load).await;
+        let (_, replayed) = connected(&url, &endpoint.token, load).await;
         check(&json!({ "stopReason": stop_reason, "live": live, "replayed": replayed }));
     }
 }

@@ -5,7 +5,7 @@ use reqwest::Url;
 
 use crate::support::*;
 
-const SERVER: &str = r#"
+pub(crate) const SERVER: &str = r#"
 import http.server
 class Echo(http.server.BaseHTTPRequestHandler):
     def do_GET(self):

@@ -4,12 +4,12 @@ mod grant;
 mod issuer;
 mod keys;
 mod own;
-mod tickets;
+mod pass;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use acpgate_runtime::{Caller, Error, MAX_NAME, Owner, Reason, Revoked, Role, Runtime};
+use acpgate_runtime::{Bearer, Caller, Error, MAX_NAME, Owner, Reason, Revoked, Role, Runtime};
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, Validation};
 use serde_json::Value;
@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 pub(crate) use grant::{PreviewGrant, is_credential};
 pub(crate) use issuer::{Issuer, IssuerSettings};
 pub(crate) use own::{LOCAL_USER, OWN_NAME, Tokens};
-pub(crate) use tickets::Tickets;
+pub(crate) use pass::Pass;
 
 /// A token may claim to last for longer than a timer can count.
 const FAR_ENOUGH: Duration = Duration::from_secs(365 * 24 * 60 * 60);
@@ -105,7 +105,11 @@ impl Principal {
             .or(claims["uti"].as_str())
             .map(|jti| Revoked::TokenId { issuer: owner.issuer.clone(), jti: jti.into() });
         let caller = runtime
-            .admit(owner, role, jti.into_iter().chain([Revoked::token(token)]).collect())
+            .admit(Bearer {
+                owner,
+                role,
+                names: jti.into_iter().chain([Revoked::token(token)]).collect(),
+            })
             .await?;
         Ok(Self { caller, expires: Instant::now() + left.min(FAR_ENOUGH), standing })
     }

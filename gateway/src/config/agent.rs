@@ -189,6 +189,12 @@ impl AgentTable {
             )?;
             spec.workspace = Some(HostFolder { source, ..folder });
         }
+        let is_shared = spec.workspace.is_some() || spec.mounts.iter().any(|mount| mount.writable);
+        require(
+            !is_shared || shared.backend != Some(BackendKind::Kubernetes),
+            "mounts",
+            "a pod gets copies, so it has no writable mount and no workspace of the host",
+        )?;
         spec.ports = self
             .ports
             .into_iter()

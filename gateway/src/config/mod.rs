@@ -1,6 +1,7 @@
 //! The configuration: read, checked, and with its secrets and presets filled in.
 
 mod agent;
+mod cluster;
 mod egress;
 mod install;
 mod previews;
@@ -24,11 +25,13 @@ use arc_swap::ArcSwap;
 use bytesize::ByteSize;
 use etcetera::BaseStrategy;
 use rustls::sign::CertifiedKey;
+use secrecy::SecretString;
 use serde::Deserialize;
 use toml::Table;
 use url::Url;
 
 use agent::{AgentTable, PRESETS, Shared};
+use cluster::{ClusterConfig, ClusterTable, KubernetesTable};
 use egress::{EgressTable, RouteTable};
 use install::InstallTable;
 pub(crate) use previews::PreviewDomain;
@@ -41,6 +44,7 @@ use tenant::TenantTable;
 use tls::Tls;
 
 use crate::auth::{Issuer, IssuerSettings};
+use crate::data_dir::DataDir;
 use crate::egress::{Outbound, Rules};
 
 /// The configuration in force. A reload swaps it.
@@ -59,6 +63,7 @@ pub(crate) struct Config {
     pub(crate) program: Program,
     pub(crate) previews: Option<PreviewDomain>,
     pub(crate) backend: BackendChoice,
+    pub(crate) cluster: Option<ClusterConfig>,
     pub(crate) limits: Limits,
     pub(crate) offering: Offering,
     pub(crate) default_agent: Option<String>,
@@ -80,6 +85,7 @@ struct File {
     default_agent: Option<String>,
     tls: Option<Tls>,
     auth: Auth,
+    cluster: Option<ClusterTable>,
     egress: EgressTable,
     install: InstallTable,
     previews: PreviewsTable,
@@ -103,6 +109,7 @@ impl Default for File {
             default_agent: None,
             tls: None,
             auth: Auth::default(),
+            cluster: None,
             egress: EgressTable::default(),
             install: InstallTable::default(),
             previews: PreviewsTable::default(),
@@ -138,6 +145,7 @@ struct Sandbox {
     backend: BackendKind,
     max_agents: NonZeroUsize,
     runtime: Option<String>,
+    kubernetes: Option<KubernetesTable>,
 }
 
 impl Default for Sandbox {
@@ -146,15 +154,29 @@ impl Default for Sandbox {
             backend: BackendKind::Docker,
             max_agents: const { NonZeroUsize::new(64).unwrap() },
             runtime: None,
+            kubernetes: None,
         }
     }
 }
 
 impl Config {
-    /// Only the data folder, for commands that need no secret of an agent's.
-    pub(crate) fn data_dir(path: Option<&Path>) -> Result<PathBuf> {
+    /// Only the key that signs tokens, for a command that needs no secret of an agent's.
+    pub(crate) fn token_key(path: Option<&Path>) -> Result<SecretString> {
         let source = path.map_or_else(|| Ok(Source::empty()), Source::read)?;
-        source.parse::<File>()?.data_dir(&source)
+        let file: File = source.parse()?;
+        match &file.cluster {
+            Some(cluster) => Ok(cluster::derive_key(&cluster.secret(&source)?, "tokens")),
+            None => DataDir::open(file.data_dir(&source)?)?.token_key(),
+        }
+    }
+
+    /// The keys of tokens and of the store.
+    pub(crate) fn keys(&self, data_dir: &DataDir) -> Result<[SecretString; 2]> {
+        match &self.cluster {
+            Some(cluster) => Ok(["tokens", "store"]
+                .map(|purpose| cluster::derive_key(&cluster.settings.secret, purpose))),
+            None => Ok([data_dir.token_key()?, data_dir.store_key()?]),
+        }
     }
 
     pub(crate) fn load(path: Option<&Path>) -> Result<Self> {
@@ -237,6 +259,16 @@ impl Config {
             egress.tenant_secrets.extend(tenant.resolve(name, &egress, &source)?);
         }
 
+        let cluster = file
+            .cluster
+            .as_ref()
+            .map(|cluster| cluster.resolve(egress.outbound.all_roots(), &source))
+            .transpose()?;
+        let pods = file
+            .sandbox
+            .kubernetes
+            .zip(cluster.as_ref())
+            .map(|(pods, cluster)| pods.resolve(cluster.settings.secret.clone(), &source));
         let default_agent = match (&file.default_agent, &agents[..]) {
             (Some(name), _) if agents.iter().all(|agent| agent.name != *name) => {
                 return Err(source.error(&["default_agent"], "no agent has that name"));
@@ -251,7 +283,12 @@ impl Config {
             data_dir,
             program,
             previews: file.previews.url,
-            backend: BackendChoice { kind: backend, runtime: file.sandbox.runtime },
+            backend: BackendChoice {
+                kind: backend,
+                runtime: file.sandbox.runtime,
+                pods: pods.transpose()?,
+            },
+            cluster,
             limits: file.limits,
             default_agent,
             issuers: file.auth.issuers(&egress.outbound, &source)?,
@@ -284,7 +321,12 @@ impl Config {
             ("listen", self.listen != new.listen),
             ("tls, from on to off or back,", self.tls.is_some() != new.tls.is_some()),
             ("data_dir", self.data_dir != new.data_dir),
-            ("sandbox.backend or sandbox.runtime", self.backend != new.backend),
+            ("sandbox, but for max_agents,", self.backend != new.backend),
+            (
+                "cluster",
+                self.cluster.as_ref().map(ClusterConfig::fingerprint)
+                    != new.cluster.as_ref().map(ClusterConfig::fingerprint),
+            ),
             ("limits", self.limits != new.limits),
         ];
         changes.into_iter().find_map(|(key, has_changed)| has_changed.then_some(key))
@@ -336,9 +378,21 @@ impl File {
             "the local backend has no resource limits, so it serves loopback only",
         )?;
         require(
-            !is_local || self.sandbox.runtime.is_none(),
+            self.sandbox.backend == BackendKind::Docker || self.sandbox.runtime.is_none(),
             &["sandbox", "runtime"],
             "only the docker backend has a runtime",
+        )?;
+
+        let has_pods = self.sandbox.backend == BackendKind::Kubernetes;
+        require(
+            has_pods == self.sandbox.kubernetes.is_some(),
+            &["sandbox", "backend"],
+            "the kubernetes backend and [sandbox.kubernetes] go together",
+        )?;
+        require(
+            !has_pods || self.cluster.is_some(),
+            &["sandbox", "backend"],
+            "pods keep their files in snapshots, so this backend needs [cluster]",
         )?;
 
         let limits = &self.limits;

@@ -4,6 +4,7 @@ mod body;
 mod cors;
 mod feed;
 mod head;
+mod hop;
 mod preview;
 mod proxy;
 mod respond;
@@ -17,7 +18,7 @@ use std::os::fd::IntoRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use acpgate_runtime::{Access, Error, Reason, Runtime};
+use acpgate_runtime::{Access, Error, NodeStream, Reason, Runtime};
 use async_trait::async_trait;
 use dashmap::DashSet;
 use pingora::apps::{
@@ -34,7 +35,7 @@ use pingora::services::Service as _;
 use pingora::services::listening::Service;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -46,7 +47,7 @@ use respond::{Refusal, Response};
 pub(crate) use routes::routes;
 use streamable::Connections;
 
-use crate::auth::{Principal, Tickets, Tokens};
+use crate::auth::{Principal, Tokens};
 use crate::config::Live;
 
 /// How long a connection may wait for its next request. A balancer should give up first, at 60 s.
@@ -64,7 +65,6 @@ const HTTP2_STREAMS: u32 = 1024;
 pub(crate) struct Edge {
     runtime: Arc<Runtime>,
     tokens: Tokens,
-    tickets: Tickets,
     live: Live,
     /// The port that it listens on.
     port: u16,
@@ -84,6 +84,7 @@ enum Outcome {
     Events(Box<streamable::Events>),
     Feed(Box<feed::Feed>, Principal),
     Preview(Box<preview::Passage>),
+    Hop(hop::Hop),
 }
 
 /// Marks an HTTP/1 connection that has served a request.
@@ -92,6 +93,7 @@ struct KeptAlive;
 impl Edge {
     pub(crate) fn start(
         listener: TcpListener,
+        from_nodes: mpsc::Receiver<NodeStream>,
         live: Live,
         tokens: Tokens,
         runtime: Arc<Runtime>,
@@ -103,7 +105,6 @@ impl Edge {
         let edge = Arc::new(Self {
             runtime,
             tokens,
-            tickets: Tickets::default(),
             live: live.clone(),
             port: listener.local_addr()?.port(),
             silent: DashSet::new(),
@@ -136,6 +137,7 @@ impl Edge {
             service.start_service(Some(Arc::new(fds.into())), shutdown, 1).await
         });
 
+        tokio::spawn(edge.clone().serve_nodes(from_nodes));
         let sweeper = edge.clone();
         tokio::spawn(async move { sweeper.connections.expire_forever().await });
         Ok(edge)
@@ -238,6 +240,7 @@ impl HttpServerApp for Edge {
                 };
                 self.stream(&principal, Box::pin(serving)).await?
             }
+            Outcome::Hop(hop) => Box::pin(hop.serve(self, &mut http)).await.ok()?,
             Outcome::WebSocket(upgrade) => {
                 return upgrade.take_over(self, http).await.ok().and(None);
             }

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use super::respond::{Refusal, Response};
 use super::rest::{DOCUMENT, OPERATIONS, Operation};
 use super::{Edge, Outcome, READY_TIMEOUT, streamable, websocket};
-use crate::auth::Principal;
+use crate::auth::{Pass, Principal};
 
 #[derive(Clone, Copy)]
 enum Route {
@@ -101,6 +101,12 @@ impl Edge {
         let principal =
             self.authenticate(http, is_socket).await.inspect_err(|_| http.set_keepalive(None))?;
         let (route, [first, second]) = found?;
+        if self.runtime.node().is_some() {
+            let session = Some(&*first).filter(|_| matches!(route, Route::Rest(operation) if operation.path.starts_with("/v1/sessions/")));
+            if let Some(hop) = Box::pin(self.hop_for(http, &principal, session)).await? {
+                return Ok(hop);
+            }
+        }
         // A message on a connection is counted there, since its refusal must come on a stream.
         if !matches!(route, Route::Acp)
             || http.req_header().method != Method::POST
@@ -141,7 +147,8 @@ impl Edge {
     ) -> Result<Principal, Error> {
         let query = http.req_header().uri.query().filter(|_| is_socket).unwrap_or_default();
         if let Some(ticket) = query.split('&').find_map(|pair| pair.strip_prefix("ticket=")) {
-            return self.tickets.redeem(ticket);
+            let pass: Pass = self.runtime.redeem_ticket(ticket).await?;
+            return pass.admit(&self.live.load_full().issuers, &self.runtime).await;
         }
         let (authorization, config) =
             (http.req_header().headers.get(header::AUTHORIZATION).cloned(), self.live.load_full());

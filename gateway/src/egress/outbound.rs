@@ -20,6 +20,7 @@ use pingora::protocols::l4;
 use pingora::upstreams::peer::HttpPeer;
 use reqwest::redirect::Policy;
 use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use tempfile::NamedTempFile;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -72,6 +73,10 @@ impl Outbound {
 
     pub(crate) fn roots(&self) -> Option<&str> {
         self.roots.as_ref().map(|(text, _)| &**text)
+    }
+
+    pub(crate) fn all_roots(&self) -> Vec<CertificateDer<'static>> {
+        CertificateDer::pem_slice_iter(Outside::roots(self).as_bytes()).flatten().collect()
     }
 
     pub(super) fn roots_file(&self) -> Option<String> {

@@ -20,7 +20,7 @@ use super::tree::{Sight, Tree, stamp};
 const DATA: &str = "base.data";
 const INDEX: &str = "base.index";
 /// File systems note times in ticks of up to this length.
-const TICK: Duration = Duration::from_millis(10);
+pub(super) const TICK: Duration = Duration::from_millis(10);
 
 /// Unset for a workspace that began empty.
 pub(super) struct Base(Option<(BufReader<File>, File)>);

@@ -7,6 +7,7 @@ pub(crate) mod blob;
 pub(crate) mod files;
 pub(crate) mod manifest;
 mod patch;
+mod snapshot;
 pub(crate) mod tree;
 mod upload;
 
@@ -57,6 +58,18 @@ pub(crate) enum Job {
     Diff,
     /// Print an archive of all that differs from the manifest on stdin
     Changes,
+    /// Print a snapshot unless the files have that stamp, and on stderr their stamp and size
+    Save {
+        #[arg(long)]
+        unless: String,
+        #[arg(long)]
+        home_only: bool,
+    },
+    /// Unpack the snapshot on stdin
+    Restore {
+        #[arg(long)]
+        home_only: bool,
+    },
     Read {
         path: String,
     },
@@ -114,6 +127,11 @@ fn perform(job: Job) -> Result<()> {
             base.compare(&mut tree, |path, old, new| patch::write(&mut out, path, old, new))?
         }
         Job::Changes => manifest::pack_changes(&mut tree, &manifest::read(input)?, &mut out)?,
+        Job::Save { unless, home_only } => {
+            let (stamp, size) = snapshot::save(&mut out, &unless, home_only)?;
+            eprintln!("{stamp} {size}");
+        }
+        Job::Restore { home_only } => snapshot::restore(input, home_only)?,
         Job::Read { path } => files::read(&tree, path.as_ref(), &mut out)?,
         Job::List { path, after, limit } => {
             serde_json::to_writer(&mut out, &files::list(&tree, path.as_ref(), &after, limit)?)?

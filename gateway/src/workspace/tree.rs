@@ -16,8 +16,8 @@ use super::blob::Blob;
 
 /// Begins the names of files that are still being written. No walk shows them.
 pub(super) const UNFINISHED: &str = ".acpgate-unfinished-";
-/// It leaves room, within the system's limit, for what comes before it.
-const MAX_PATH: usize = 3072;
+/// A little more than the system takes, so whatever a walk has found can be unpacked again.
+const MAX_PATH: usize = 4400;
 const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
 pub(crate) struct Tree {

@@ -329,6 +329,21 @@ impl<'de> Visitor<'de> for ParamsVisitor {
     }
 }
 
+impl serde::Serialize for Frame {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.text())
+    }
+}
+
+impl<'de> Deserialize<'de> for Frame {
+    fn deserialize<D: serde::Deserializer<'de>>(text: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(text)?;
+        Frame::parse(text.as_bytes())
+            .map(Frame::into_owned)
+            .map_err(|invalid| serde::de::Error::custom(invalid.error))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use rand::rngs::StdRng;

@@ -9,7 +9,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use super::{Lanes, Outbox, Reply};
 use crate::acp::Method;
 use crate::acp::capabilities::Gates;
-use crate::session::{Command, Handle, Replay, Request, Sessions, question_id};
+use crate::session::{Handle, Replay, Request, Sessions, question_id};
 use crate::tenant::Place;
 use crate::{Caller, Error, Reason, Result, SessionId, Share};
 
@@ -57,7 +57,7 @@ impl Events {
             _place: caller.tenant.admit_connection()?,
         };
         events.outbox.set_gates(Gates::ALL);
-        let reply = Reply::open(&events.outbox, session, Method::Resume, "0")?;
+        let (reply, session) = Reply::open(&events.outbox, session, Method::Resume, "0")?;
         let request =
             Request::Attach { setup: None, replay: Replay::After(after), may_wake: false };
         session
@@ -80,10 +80,7 @@ impl Events {
 
 impl Drop for Events {
     fn drop(&mut self) {
-        self.outbox
-            .close()
-            .iter()
-            .for_each(|handle| handle.try_send(Command::Detach(self.outbox.clone())));
+        self.outbox.end();
     }
 }
 

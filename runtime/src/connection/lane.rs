@@ -37,7 +37,7 @@ pub(super) struct Lane {
     pub(super) held_until: Option<Instant>,
 }
 
-pub(super) enum Item {
+pub(crate) enum Item {
     Page(Arc<Page>),
     /// Entries that are to be read from the store.
     Stored(Span),

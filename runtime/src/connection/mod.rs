@@ -16,6 +16,7 @@ use serde_json::value::RawValue;
 use tokio::sync::OwnedSemaphorePermit;
 
 pub use events::Events;
+pub(crate) use lane::Item;
 pub(crate) use list::Cursor;
 pub use outbox::Lanes;
 pub(crate) use outbox::Outbox;
@@ -130,9 +131,7 @@ impl Connection {
 
     /// Takes no more messages for the client.
     pub fn close(&self) {
-        for handle in self.outbox.close() {
-            handle.try_send(Command::Detach(self.outbox.clone()));
-        }
+        self.outbox.end();
     }
 
     /// Answers an `initialize` request, without going through the outbox.
@@ -245,11 +244,11 @@ impl Connection {
         frame: &Frame<&str>,
         request: Request,
     ) -> Result<()> {
-        let reply = Reply::open(&self.outbox, session, method, frame.id())?;
+        let (reply, session) = Reply::open(&self.outbox, session, method, frame.id())?;
         let unsent = session.request(reply, request).await;
         if let Some(reply) = unsent {
             self.outbox.forget(session.id);
-            let is_stopping = self.sessions.stop.is_cancelled();
+            let is_stopping = self.sessions.stop.is_cancelled() || session.elsewhere.is_some();
             reply.send(Response::Error(if is_stopping {
                 Error::shutting_down()
             } else {

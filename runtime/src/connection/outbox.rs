@@ -13,7 +13,7 @@ use super::render::{Reader, Source, Updates, View};
 use crate::acp::Method;
 use crate::acp::capabilities::Gates;
 use crate::journal::{Page, Pass, Span};
-use crate::session::{Access, Handle, Sessions, Ticket};
+use crate::session::{Access, Command, Handle, Sessions, Ticket};
 use crate::settings::Limits;
 use crate::store::{Row, Store};
 use crate::{Budget, Caller, Error, Reason, Result, SessionId, Share};
@@ -70,8 +70,12 @@ fn opens(method: Method) -> bool {
 
 impl Outbox {
     pub(super) fn new(sessions: &Sessions, caller: Caller) -> Arc<Self> {
+        Self::with_origin(sessions, caller, rand::random::<u32>().into())
+    }
+
+    pub(crate) fn with_origin(sessions: &Sessions, caller: Caller, origin: u64) -> Arc<Self> {
         Arc::new(Self {
-            origin: rand::random::<u32>().into(),
+            origin,
             store: sessions.store.clone(),
             limits: sessions.limits.clone(),
             budget: sessions.budget.of(&caller.owner.tenant),
@@ -97,7 +101,12 @@ impl Outbox {
         })
     }
 
-    pub(super) fn attached(&self, session: SessionId) -> Option<Handle> {
+    /// Closes it, and detaches its client from every session.
+    pub(crate) fn end(self: &Arc<Self>) {
+        self.close().iter().for_each(|handle| handle.try_send(Command::Detach(self.clone())));
+    }
+
+    pub(crate) fn attached(&self, session: SessionId) -> Option<Handle> {
         self.state.lock().lane(session)?.handle.clone()
     }
 
@@ -113,7 +122,7 @@ impl Outbox {
         });
     }
 
-    pub(super) fn open_request(&self, id: &str) -> Option<(SessionId, Ticket)> {
+    pub(crate) fn open_request(&self, id: &str) -> Option<(SessionId, Ticket)> {
         self.state.lock().requests.get(id).copied()
     }
 
@@ -123,14 +132,15 @@ impl Outbox {
         }
     }
 
-    /// Attaches the client to `session`, and notes that a response is due.
+    /// Attaches the client to `session`, and notes that a response is due. Returns the handle to use,
+    /// since two relays to one session would each bring every event.
     pub(super) fn begin_request(
         &self,
         session: &Handle,
         method: Method,
         id: &str,
         ticket: Ticket,
-    ) -> Result<()> {
+    ) -> Result<Handle> {
         let mut state = self.state.lock();
         let limit = self.limits.requests;
         if state.requests.contains_key(id) {
@@ -148,11 +158,14 @@ impl Outbox {
         }
         state.requests.insert(id.into(), (session.id, ticket));
         let is_closed = state.is_closed;
+        let mut session = session.clone();
         if let Some(lane) = state.lane(session.id) {
+            session =
+                lane.handle.take().filter(|known| known.elsewhere.is_some()).unwrap_or(session);
             lane.handle = (!is_closed).then(|| session.clone());
             lane.openings += usize::from(opens(method));
         }
-        Ok(())
+        Ok(session)
     }
 
     pub(super) fn end_request(&self, session: SessionId, method: Method, id: &str, line: Vec<u8>) {
@@ -240,6 +253,27 @@ impl Outbox {
                     read = Some(Read { session, first, pages });
                 }
             }
+        }
+    }
+
+    /// Waits for what is due from one session, to pass it on as it is. Returns nothing once no more will
+    /// come. Cancel-safe.
+    pub(crate) async fn take_items(&self, session: SessionId) -> Option<VecDeque<Item>> {
+        loop {
+            let changed = self.changed.notified();
+            {
+                let state = &mut *self.state.lock();
+                let (is_closed, is_owed) = (state.is_closed, !state.requests.is_empty());
+                let lane = state.lane(session)?;
+                let (items, is_attached) = (std::mem::take(&mut lane.items), lane.handle.is_some());
+                if !items.is_empty() {
+                    (state.held, state.backlog) = Default::default();
+                    return Some(items);
+                } else if is_closed || !(is_attached || is_owed) {
+                    return None;
+                }
+            }
+            changed.await;
         }
     }
 

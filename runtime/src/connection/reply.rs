@@ -29,16 +29,17 @@ enum To {
 }
 
 impl Reply {
-    pub(super) fn open(
+    /// Also returns where to send it.
+    pub(crate) fn open(
         outbox: &Arc<Outbox>,
         session: &Handle,
         method: Method,
         id: &str,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Handle)> {
         let ticket = new_ticket();
-        outbox.begin_request(session, method, id, ticket)?;
+        let session = outbox.begin_request(session, method, id, ticket)?;
         let to = To::Client { session: session.id, method, id: id.into() };
-        Ok(Self { outbox: outbox.clone(), ticket, to, response: None })
+        Ok((Self { outbox: outbox.clone(), ticket, to, response: None }, session))
     }
 
     pub(crate) fn direct(

@@ -36,6 +36,7 @@ pub use report::{AgentReport, Item, Report, Source, State};
 use shelf::{Node, Record, Shelf, Turn};
 use steps::Steps;
 
+use crate::cluster::Cluster;
 use crate::sandbox::Sandboxes;
 use crate::settings::{AgentSpec, Limits};
 use crate::{BackendChoice, BackendKind, Budget, Context, Egress, Error, Reason, Result};
@@ -89,6 +90,16 @@ impl Installer {
     pub async fn open(
         data_dir: &Path,
         backend: BackendChoice,
+        limits: Limits,
+        sources: Sources,
+        egress: mpsc::Sender<Egress>,
+    ) -> Result<Arc<Self>> {
+        Self::open_in(data_dir, (backend, None), limits, sources, egress).await
+    }
+
+    pub(crate) async fn open_in(
+        data_dir: &Path,
+        backend: (BackendChoice, Option<Arc<Cluster>>),
         limits: Limits,
         sources: Sources,
         egress: mpsc::Sender<Egress>,
@@ -232,7 +243,7 @@ impl Installer {
     fn sandbox_of(&self, spec: &AgentSpec) -> String {
         match self.sandboxes.kind {
             BackendKind::Local => BackendKind::Local.to_string(),
-            BackendKind::Docker => spec.image.clone(),
+            BackendKind::Docker | BackendKind::Kubernetes => spec.image.clone(),
         }
     }
 

@@ -6,7 +6,7 @@
 mod committer;
 mod entries;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub(crate) use committer::Committer;
 pub(crate) use entries::{
@@ -49,7 +49,7 @@ impl Kind {
 }
 
 /// Where a journal ends.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) struct Head {
     /// The number of the last entry. The first is 1.
     pub(crate) seq: u64,
@@ -60,7 +60,7 @@ pub(crate) struct Head {
 }
 
 /// Consecutive entries that one client is to get.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) struct Span {
     pub(crate) first: u64,
     pub(crate) last: u64,
@@ -68,7 +68,7 @@ pub(crate) struct Span {
 }
 
 /// Why a client gets an entry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) enum Pass {
     /// It was attached when the entry was made.
     Live,

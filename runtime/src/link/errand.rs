@@ -6,17 +6,16 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
-use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::sync::{Notify, OwnedSemaphorePermit};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 
-use super::Arrival;
 use super::listener::read_short_frame;
 use super::wire::{HEADER, Order, READ_SIZE, Up};
+use super::{Arrival, Latest};
 use crate::tail::{Tail, excerpt};
 use crate::{Context, Error, Reason, Result};
 
@@ -25,10 +24,7 @@ const LOST: &str = "the sandbox stopped, or has too many processes";
 
 /// The stream that a shim keeps ready for the next order.
 #[derive(Default)]
-pub(crate) struct Standby {
-    stream: Mutex<Option<Arrival>>,
-    arrived: Notify,
-}
+pub(crate) struct Standby(pub(crate) Latest);
 
 /// A command that runs. Dropping it kills the command, unless that has ended.
 pub struct Process {
@@ -65,21 +61,8 @@ pub struct Port {
 }
 
 impl Standby {
-    pub(crate) fn put(&self, arrival: Arrival) {
-        *self.stream.lock() = Some(arrival);
-        self.arrived.notify_one();
-    }
-
     async fn order(&self, order: &Order<'_>) -> Result<Arrival> {
-        let taking = async {
-            loop {
-                if let Some(arrival) = self.stream.lock().take() {
-                    return arrival;
-                }
-                self.arrived.notified().await;
-            }
-        };
-        let taken = timeout(OPEN_TIMEOUT, taking).await;
+        let taken = timeout(OPEN_TIMEOUT, self.0.take()).await;
         let mut arrival = taken
             .map_err(|_| Error::at_capacity("the sandbox has too many connections and commands"))?;
         send(&mut arrival.stream, order).await.map(|()| arrival)

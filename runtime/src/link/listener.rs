@@ -1,4 +1,4 @@
-//! The Unix socket that one sandbox's shim dials.
+//! Where the streams of one sandbox's shim arrive.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -8,9 +8,11 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 
 use super::wire::{self, Purpose, Up};
@@ -20,8 +22,39 @@ const MAX_STREAMS: usize = 128;
 const MAX_SHORT: usize = 256;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Gets the next stream of a sandbox that is on another machine.
+pub(crate) type Dial = Box<dyn Fn() -> BoxFuture<'static, io::Result<UnixStream>> + Send + Sync>;
+
+enum Source {
+    Socket(UnixListener),
+    Remote(Dial),
+}
+
+/// The last stream of one kind, until it is taken.
+#[derive(Default)]
+pub(crate) struct Latest {
+    stream: Mutex<Option<Arrival>>,
+    arrived: Notify,
+}
+
+impl Latest {
+    pub(crate) fn put(&self, arrival: Arrival) {
+        *self.stream.lock() = Some(arrival);
+        self.arrived.notify_one();
+    }
+
+    pub(crate) async fn take(&self) -> Arrival {
+        loop {
+            if let Some(arrival) = self.stream.lock().take() {
+                return arrival;
+            }
+            self.arrived.notified().await;
+        }
+    }
+}
+
 pub(crate) struct Listener {
-    socket: UnixListener,
+    source: Source,
     streams: Arc<Semaphore>,
 }
 
@@ -45,7 +78,15 @@ impl Listener {
         fs::remove_file(&path).ok();
         let socket = UnixListener::bind(&path)?;
         fs::set_permissions(&path, Permissions::from_mode(0o666))?;
-        Ok(Self { socket, streams: Arc::new(Semaphore::new(MAX_STREAMS)) })
+        Ok(Self::new(Source::Socket(socket)))
+    }
+
+    pub(crate) fn remote(dial: Dial) -> Self {
+        Self::new(Source::Remote(dial))
+    }
+
+    fn new(source: Source) -> Self {
+        Self { source, streams: Arc::new(Semaphore::new(MAX_STREAMS)) }
     }
 
     /// The next stream that says hello. One that does not holds up only its own sandbox.
@@ -61,7 +102,10 @@ impl Listener {
 
     async fn try_accept(&self) -> io::Result<Arrival> {
         let place = self.streams.clone().acquire_owned().await.map_err(io::Error::other)?;
-        let (mut stream, _) = self.socket.accept().await?;
+        let mut stream = match &self.source {
+            Source::Socket(socket) => socket.accept().await?.0,
+            Source::Remote(dial) => dial().await?,
+        };
         let purpose = timeout(HELLO_TIMEOUT, read_hello(&mut stream)).await??;
         Ok(Arrival { stream, purpose, place })
     }

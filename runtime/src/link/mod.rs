@@ -16,7 +16,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::time::timeout;
 
-pub(crate) use listener::{Arrival, Listener};
+pub(crate) use listener::{Arrival, Latest, Listener};
 use wire::{Down, Timing, Up};
 
 use crate::budget::{Budget, Share};
@@ -201,9 +201,19 @@ impl Link {
         }
     }
 
+    /// Has the shim do nothing but run errands, from this offset on.
+    pub(crate) async fn hold(&mut self, offset: u64, timing: Timing) -> io::Result<()> {
+        self.send(&Down::Resume { offset, timing });
+        poll_fn(|cx| self.poll_flush(cx)).await
+    }
+
     /// Has the shim end every process, and waits briefly for that. The backend makes sure of it.
-    pub(crate) async fn kill(mut self) {
-        self.send(&Down::Kill);
+    pub(crate) async fn kill(self) {
+        self.end(Down::Kill).await;
+    }
+
+    pub(crate) async fn end(mut self, order: Down<'_>) {
+        self.send(&order);
         let closed = async {
             while self.receive().await.is_ok() {
                 while self.next_frame().is_some() {}

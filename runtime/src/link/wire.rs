@@ -87,6 +87,8 @@ pub(crate) enum Down<'a> {
     Input { number: u64, line: &'a [u8] },
     /// The output before this offset is stored.
     Ack(u64),
+    /// End every process, then close the stream and dial again. The files stay within reach.
+    Halt,
     /// End every process, then exit.
     Kill,
 }
@@ -189,6 +191,7 @@ impl<'a> Down<'a> {
             }
             Self::Input { number, line } => frame(out, b'i', |w| w.number(*number).rest(line)),
             Self::Ack(offset) => frame(out, b'a', |w| w.number(*offset)),
+            Self::Halt => frame(out, b'h', |w| w),
             Self::Kill => frame(out, b'k', |w| w),
         }
     }
@@ -208,6 +211,7 @@ impl<'a> Down<'a> {
             b'r' => Self::Resume { offset: r.number()?, timing: r.timing()? },
             b'i' => Self::Input { number: r.number()?, line: r.0 },
             b'a' => Self::Ack(r.number()?),
+            b'h' => Self::Halt,
             b'k' => Self::Kill,
             _ => return None,
         })

@@ -21,7 +21,7 @@ use crate::acp::schema::InitializeResponse;
 use crate::agent::Agent;
 use crate::id::SandboxId;
 use crate::install::Installer;
-use crate::sandbox::{Folder, Occupancy, Sandboxes, Signal};
+use crate::sandbox::{Files, Occupancy, Sandboxes, Signal};
 use crate::settings::AgentSpec;
 use crate::tenant::{Place, Tenant};
 use crate::{Error, Result};
@@ -153,12 +153,12 @@ impl Pool {
         Some(())
     }
 
-    /// An agent for a session of `tenant`: on `folder` if it has one, and else a warm one if possible.
+    /// An agent for a session of `tenant`: on `files` if it has some, and else a warm one if possible.
     pub(crate) async fn acquire(
         self: Arc<Self>,
         spec: Arc<AgentSpec>,
         tenant: Arc<str>,
-        folder: Option<Folder>,
+        files: Option<Files>,
     ) -> Result<Agent> {
         let full = || Error::at_capacity("all of the gateway's agents are in use");
         let (grant, granted) = oneshot::channel();
@@ -166,7 +166,7 @@ impl Pool {
         {
             let mut state = self.state.lock();
             let stock = state.stock(&spec);
-            let takes_warm = folder.is_none() && !spec.has_own_env;
+            let takes_warm = files.is_none() && !spec.has_own_env;
             if !takes_warm || !stock.has_spare() {
                 stock.check_backoff()?;
             }
@@ -177,7 +177,7 @@ impl Pool {
         self.admit();
         match timeout(self.capacity_wait, granted).await {
             Ok(Ok(Grant::Warm(agent))) => Ok(*agent),
-            Ok(Ok(Grant::Room(slot))) => self.start(&spec, folder, slot).await,
+            Ok(Ok(Grant::Room(slot))) => self.start(&spec, files, slot).await,
             _ => Err(full()),
         }
     }
@@ -244,10 +244,15 @@ impl Pool {
 
     /// Ends an agent's processes. Its room is free once its sandbox is removed.
     pub(crate) async fn release(&self, agent: Agent) {
+        self.dismiss(&agent);
+        agent.kill().await;
+    }
+
+    /// Says that its room will be free soon.
+    pub(crate) fn dismiss(&self, agent: &Agent) {
         let id = agent.sandbox.occupancy.sandbox;
         self.idle.remove(id);
         self.state.lock().leaving.insert(id);
-        agent.kill().await;
     }
 
     /// Tends the pool until the gateway stops, and then drops the spare agents.
@@ -339,18 +344,18 @@ impl Pool {
     async fn start(
         &self,
         spec: &Arc<AgentSpec>,
-        folder: Option<Folder>,
+        files: Option<Files>,
         slot: Slot,
     ) -> Result<Agent> {
-        let (id, is_new) = (slot.id, folder.is_none() && !spec.has_own_env);
-        let own_files = folder.clone();
+        let (id, is_new) = (slot.id, files.is_none() && !spec.has_own_env);
+        let own_files = files.clone();
         let may_wake = async {
-            let Some(folder) = &own_files else { return Ok(()) };
+            let Some(Files::Here(folder)) = &own_files else { return Ok(()) };
             self.sandboxes.check_wake(folder).await
         };
         let starting = async {
             let (ready, _loan) = self.installer.provide(spec).await?;
-            Agent::start(&self.sandboxes, &ready, folder, slot, id).await
+            Agent::start(&self.sandboxes, &ready, files, slot, id).await
         };
         let started = tokio::try_join!(starting, may_wake).map(|(agent, ())| agent);
         match &started {

@@ -10,7 +10,7 @@ use super::page::{Page, page_size};
 use crate::connection::Cursor;
 use crate::journal::State;
 use crate::ledger::rfc3339;
-use crate::session::{Access, Handle, NewSession, Request, Setup, Wishes};
+use crate::session::{Access, Checkpoint, Handle, NewSession, Request, Setup, Wishes};
 use crate::settings::Policy;
 use crate::store::{Listed, Query};
 use crate::{Caller, Result, WORKSPACE};
@@ -109,8 +109,22 @@ impl Runtime {
             limit: size + 1,
         };
         let _alone = caller.tenant.reading.lock().await;
-        let found = self.sessions.store.list(query).await?.into_iter().map(|listed| {
+        let found = self.sessions.store.list(query).await?;
+        let stored = match &self.sessions.cluster {
+            Some(cluster) => {
+                cluster.checkpoints(found.iter().map(|listed| listed.summary.id).collect()).await?
+            }
+            None => Default::default(),
+        };
+        let found = found.into_iter().map(|listed| {
             let state = self.sessions.live.get(&listed.summary.id).map(|live| *live.state.lock());
+            let state = state.or_else(|| {
+                Some(
+                    serde_json::from_slice::<Checkpoint>(stored.get(&listed.summary.id)?)
+                        .ok()?
+                        .state(),
+                )
+            });
             (
                 Cursor::after(&listed.summary),
                 SessionSummary::new(listed, state.unwrap_or(State::Asleep)),
@@ -137,7 +151,7 @@ async fn view(session: &Handle) -> Result<SessionView> {
         seq: seen.head.seq,
         turn_id: seen.turn_id.as_deref().map(String::from),
         open_questions: seen.questions.len(),
-        policy: seen.spec.permissions.policy,
+        policy: seen.policy,
         base_commit: seen.base_commit,
     })
 }

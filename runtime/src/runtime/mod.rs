@@ -2,11 +2,13 @@
 
 mod agents;
 mod catalog;
+mod nodes;
 mod page;
 mod questions;
 mod retention;
 mod sessions;
 mod tenants;
+mod tickets;
 mod turns;
 mod visit;
 mod webhooks;
@@ -15,29 +17,33 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use arc_swap::ArcSwap;
 use dashmap::DashMap;
+use futures_util::future::OptionFuture;
 use secrecy::SecretString;
 use tokio::sync::{Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
+use crate::cluster::Cluster;
 use crate::install::Installer;
 use crate::journal::Committer;
 use crate::pool::Pool;
 use crate::sandbox::Sandboxes;
 use crate::session::Sessions;
-use crate::settings::{AgentSpec, Limits, Offering};
+use crate::settings::{AgentSpec, ClusterSettings, Limits, Offering};
+use crate::store::postgres::Postgres;
 use crate::store::{Sealer, Sqlite, Store};
 use crate::tenant::{Configured, Tenants};
 use crate::{
-    BackendChoice, BackendKind, Budget, Caller, Connection, Context, Egress, Error, Owner, Reason,
-    Result, Revoked, Role,
+    BackendChoice, BackendKind, Bearer, Budget, Caller, Connection, Context, Egress, Error,
+    NodeStream, Owner, Reason, Result,
 };
 
 pub use catalog::{SessionFilter, SessionSummary, SessionView};
+pub use nodes::Route;
 pub use page::{Page, page_size};
 pub use questions::{Answer, Question};
 pub use sessions::MAX_NAME;
@@ -56,6 +62,8 @@ pub struct Options {
     pub offering: Offering,
     /// Gets the connections that agents make to the outside.
     pub egress: mpsc::Sender<Egress>,
+    /// With who gets the HTTP requests that other nodes pass on.
+    pub cluster: Option<(ClusterSettings, mpsc::Sender<NodeStream>)>,
 }
 
 /// What becomes of sessions' agents when the gateway stops.
@@ -72,7 +80,8 @@ pub struct Runtime {
     installer: Arc<Installer>,
     discoveries: agents::Discoveries,
     connections: Arc<Semaphore>,
-    _background: [AbortOnDropHandle<()>; 5],
+    is_draining: Arc<AtomicBool>,
+    _background: Vec<AbortOnDropHandle<()>>,
     _lock: File,
 }
 
@@ -80,7 +89,7 @@ impl Runtime {
     /// Opens the store, proves that a sandbox works, and goes on with the sessions that an earlier
     /// gateway left awake. Whatever else that one left is cleared away.
     pub async fn start(options: Options) -> Result<Self> {
-        let Options { data_dir, store_key, backend, limits, offering, egress } = options;
+        let Options { data_dir, store_key, backend, limits, offering, egress, cluster } = options;
         let lock = File::create(data_dir.join("lock"))
             .or_fail(Reason::StoreFailed, "the data folder cannot be written")?;
         let in_use = |_| {
@@ -88,26 +97,43 @@ impl Runtime {
         };
         lock.try_lock().map_err(in_use)?;
 
-        let store: Arc<dyn Store> =
-            Arc::new(Sqlite::open(&data_dir.join("store.db"), limits.log.as_u64())?);
+        let (settings, requests) = cluster.unzip();
+        let cluster = OptionFuture::from(settings.as_ref().map(Cluster::join)).await.transpose()?;
+        let store: Arc<dyn Store> = match &cluster {
+            Some(cluster) => Arc::new(Postgres::new(cluster.db.clone(), limits.log.as_u64())),
+            None => Arc::new(Sqlite::open(&data_dir.join("store.db"), limits.log.as_u64())?),
+        };
+        // Its lease must be renewed while the rest starts.
+        let (beating, beats) = cluster.clone().map(nodes::beat).unzip();
         let (budget, limits) = (Budget::new(&limits), Arc::new(limits));
         let sandboxes = Sandboxes::open(
             &data_dir,
-            backend.clone(),
+            (backend.clone(), cluster.clone()),
             limits.clone(),
             budget.clone(),
             egress.clone(),
         )
         .await?;
-        let backend = BackendChoice { kind: Some(sandboxes.kind), ..backend };
-        let installer =
-            Installer::open(&data_dir, backend, Limits::clone(&limits), offering.sources, egress)
-                .await?;
+        let backend = (BackendChoice { kind: Some(sandboxes.kind), ..backend }, cluster.clone());
+        let installer = Installer::open_in(
+            &data_dir,
+            backend,
+            Limits::clone(&limits),
+            offering.sources,
+            egress,
+        )
+        .await?;
         let agents = by_name(offering.agents);
-        let mut awake = store.awake().await?;
+        let (mut awake, inherited) = match &cluster {
+            Some(cluster) => (Vec::new(), cluster.inheritance().await?),
+            None => (store.awake().await?, Vec::new()),
+        };
         awake.retain(|(record, _)| agents.contains_key(&record.agent));
-        let recovered =
-            sandboxes.recover(&awake.iter().filter_map(|(_, sandbox)| *sandbox).collect()).await;
+        let adopted = awake
+            .iter()
+            .map(|(_, sandbox)| *sandbox)
+            .chain(inherited.iter().map(|(.., sandbox)| *sandbox));
+        let recovered = sandboxes.recover(&adopted.flatten().collect()).await;
         sandboxes.settle().await;
         recovered?;
 
@@ -126,6 +152,7 @@ impl Runtime {
                 Configured { layers: offering.tenants, webhooks: offering.webhooks },
             ),
             store,
+            cluster,
             sealer,
             pool: pool.clone(),
             sandboxes,
@@ -141,6 +168,7 @@ impl Runtime {
         for (record, sandbox) in awake {
             sessions.revive(record, sandbox).await?;
         }
+        sessions.take_up(inherited.into_iter().map(|(id, tenant, _)| (id, tenant)).collect()).await;
         sessions.tasks.spawn(pool.run());
 
         let [first, second, third, fourth] = [(); 4].map(|()| sessions.clone());
@@ -152,12 +180,27 @@ impl Runtime {
             tokio::spawn(async move { third.sandboxes.watch_disk_forever().await }),
             tokio::spawn(retention::enforce_forever(fourth)),
         ];
+        let is_draining = Arc::<AtomicBool>::default();
+        let serving = beats.zip(requests).map(|(beats, requests)| {
+            tokio::spawn(nodes::serve_forever(
+                sessions.clone(),
+                beats,
+                requests,
+                is_draining.clone(),
+            ))
+        });
         Ok(Self {
             sessions,
+            is_draining,
             installer,
             discoveries: agents::Discoveries::default(),
             connections: Arc::new(Semaphore::new(limits.connections)),
-            _background: background.map(AbortOnDropHandle::new),
+            _background: background
+                .into_iter()
+                .chain(serving)
+                .map(AbortOnDropHandle::new)
+                .chain(beating)
+                .collect(),
             _lock: lock,
         })
     }
@@ -176,10 +219,10 @@ impl Runtime {
             .await;
     }
 
-    /// Lets in the bearer of a verified token, unless one of its `names` or its tenant is barred.
-    pub async fn admit(&self, owner: Owner, role: Role, names: Vec<Revoked>) -> Result<Caller> {
-        let tenant = self.sessions.tenants.get(&owner.tenant).await?;
-        Caller::admit(owner, role, tenant, names)
+    /// Lets in the bearer of a verified token, unless that or its tenant is barred.
+    pub async fn admit(&self, bearer: Bearer) -> Result<Caller> {
+        let tenant = self.sessions.tenants.get(&bearer.owner.tenant).await?;
+        Caller::admit(bearer, tenant)
     }
 
     /// Opens an ACP connection to the agent of that name.
@@ -207,7 +250,7 @@ impl Runtime {
 
     /// Succeeds if the store and the backend answer, and the runtime is not stopping.
     pub async fn check_ready(&self) -> Result<()> {
-        if self.sessions.stop.is_cancelled() {
+        if self.sessions.stop.is_cancelled() || self.is_draining.load(Ordering::Relaxed) {
             return Err(Error::shutting_down());
         }
         tokio::try_join!(self.sessions.store.ping(), self.sessions.sandboxes.ping()).map(drop)
@@ -227,7 +270,9 @@ impl Runtime {
 
     /// Answers every open request, and stops every session's task.
     pub async fn stop_sessions(&self, stop: Stop) {
-        self.sessions.hands_over.store(stop == Stop::HandOver, Ordering::Relaxed);
+        self.sessions
+            .hands_over
+            .store(stop == Stop::HandOver && self.can_hand_over(), Ordering::Relaxed);
         self.sessions.stop.cancel();
         self.sessions.tasks.close();
         self.sessions.tasks.wait().await;

@@ -21,6 +21,9 @@ pub(super) async fn enforce_forever(sessions: Arc<Sessions>) {
     for round in 0_u64.. {
         tokio::time::sleep(CHECK_EVERY).await;
         sessions.tenants.forget_unused();
+        if !sessions.is_leader() {
+            continue;
+        }
         let agents = sessions.agents.load_full();
         for spec in agents.values() {
             enforce(&sessions, spec.lifecycle.retention, |before| Selection::Unused {

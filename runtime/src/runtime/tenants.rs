@@ -94,6 +94,11 @@ impl Runtime {
     /// Its terms and what it uses. Of its secrets, only the names.
     pub async fn tenant(&self, caller: &Caller, name: &str) -> Result<Value> {
         let tenant = self.managed(caller, name).await?;
+        let mut active = None;
+        if let Some(cluster) = &self.sessions.cluster {
+            self.sessions.tenants.refresh(&tenant).await?;
+            active = Some(cluster.count_active(&tenant.name).await?);
+        }
         let terms = tenant.terms.load();
         let names = |purpose| {
             Vec::from_iter(
@@ -108,7 +113,7 @@ impl Runtime {
             "credentials": names(Purpose::Credentials),
             "revocations": terms.kept.revocations,
         "webhook": terms.webhook().map(|webhook| json!({ "url": webhook.url, "lastFailure": *tenant.webhook_failure.lock() })),
-            "inUse": tenant.in_use(),
+            "inUse": tenant.in_use(active),
         }))
     }
 
@@ -172,7 +177,10 @@ impl Runtime {
             revocations.retain(|_, old| old.expires_at.is_none_or(|at| at >= ledger::now() / 1000));
             let by_operator =
                 caller.role.is_operator || revocations.get(&id).is_some_and(|old| old.by_operator);
-            revocations.insert(id, Revocation { revoked, expires_at, by_operator });
+            revocations.insert(
+                id.clone(),
+                Revocation { revoked: revoked.clone(), expires_at, by_operator },
+            );
             check_count(revocations.len(), MAX_REVOCATIONS, "revocations")
         };
         self.edit(caller, name, "revocation.add", detail, add).await
@@ -232,13 +240,13 @@ impl Runtime {
         name: &str,
         action: &str,
         detail: Value,
-        edit: impl FnOnce(&mut Kept) -> Result<()>,
+        edit: impl Fn(&mut Kept) -> Result<()>,
     ) -> Result<()> {
         let tenant = self.managed(caller, name).await?;
         let line = Line::audit(caller.owner(), &tenant.name, None, action, detail);
         // The edit that this one has waited for may have barred the caller.
         let edit = |kept: &mut Kept| caller.check().and_then(|()| edit(kept));
-        self.sessions.tenants.edit(&tenant, &self.sessions.committer, line, edit).await
+        self.sessions.tenants.edit(&tenant, line, edit).await
     }
 }
 

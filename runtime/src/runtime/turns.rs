@@ -103,7 +103,7 @@ impl Runtime {
             .await;
         // A prompt that is refused has no turn, and has had its response by then.
         match (self.find_turn(&session, &id).await, response.try_recv()) {
-            (Err(_), Ok(crate::session::Response::Error(refusal))) => Err(refusal),
+            (Err(missing), Ok(response)) => response.into_outcome().and(Err(missing)),
             (turn, _) => turn,
         }
     }

@@ -10,7 +10,7 @@ use super::Runtime;
 use super::sessions::audit;
 use crate::link::errand::{Port, Process};
 use crate::link::wire::EGRESS_PORT;
-use crate::sandbox::Signal;
+use crate::sandbox::{Signal, porter};
 use crate::session::{Access, Errand, Handle, Request};
 use crate::settings::AgentSpec;
 use crate::{Caller, Error, Occupancy, Reason, Result};
@@ -34,11 +34,12 @@ impl Runtime {
         let session = self.find(caller, session, needed).await?;
         self.call(caller, &session, Request::Visit).await?;
         let seen = session.look().await?;
+        let spec = seen.spec()?.clone();
         let sandbox = seen
             .sandbox
             .ok_or_else(|| Error::at_capacity("the session's agent is being replaced"))?;
         if needed > Access::View {
-            seen.spec.check_writable()?;
+            spec.check_writable()?;
         }
         let reminded = sandbox.clone();
         let reminding = tokio::spawn(async move {
@@ -48,12 +49,12 @@ impl Runtime {
             }
         });
         let is_at_start =
-            !seen.has_had_turn && seen.base_commit.is_none() && seen.spec.workspace.is_none();
+            !seen.has_had_turn && seen.base_commit.is_none() && spec.workspace.is_none();
         Ok(Visit {
             caller: caller.clone(),
             session,
             sandbox,
-            spec: seen.spec,
+            spec,
             is_at_start,
             _reminding: AbortOnDropHandle::new(reminding),
         })
@@ -62,7 +63,7 @@ impl Runtime {
     /// Succeeds if the caller may open that port of the session's sandbox. Notes that they do.
     pub async fn admit_preview(&self, caller: &Caller, session: &str, port: u16) -> Result<()> {
         let session = self.find(caller, session, Access::Drive).await?;
-        check_port(port, &session.look().await?.spec)?;
+        check_port(port, session.look().await?.spec()?)?;
         let line = audit(caller, &session, "session.preview", serde_json::json!({ "port": port }));
         session.run(Errand::Note { has_filled: false }, Some(line)).await
     }
@@ -76,7 +77,7 @@ impl Runtime {
     ) -> Result<(Port, Arc<Occupancy>)> {
         caller.check()?;
         let seen = self.find(caller, session, Access::Drive).await?.look().await?;
-        check_port(port, &seen.spec)?;
+        check_port(port, seen.spec()?)?;
         let sandbox = seen.sandbox.ok_or_else(|| {
             Reason::Unreachable.because("the session is asleep, so its server has stopped")
         })?;
@@ -85,7 +86,9 @@ impl Runtime {
 }
 
 fn check_port(port: u16, spec: &AgentSpec) -> Result<()> {
-    match [0, EGRESS_PORT].contains(&port) || spec.ports.contains(&port) {
+    match [0, EGRESS_PORT, porter::PORT, porter::READY_PORT].contains(&port)
+        || spec.ports.contains(&port)
+    {
         true => Err(Reason::Forbidden.because("that port is the gateway's or the agent's own")),
         false => Ok(()),
     }
@@ -99,8 +102,7 @@ impl Visit {
 
     /// The gateway's own program, with these arguments.
     pub async fn run_own(&self, arguments: &[&str]) -> Result<Process> {
-        let program = self.spec.own_program.iter().map(String::as_str);
-        self.sandbox.standby.run(program.chain(arguments.iter().copied()).collect(), true).await
+        self.sandbox.standby.run(self.spec.own_command(arguments), true).await
     }
 
     /// Whether the workspace is a folder of the host.

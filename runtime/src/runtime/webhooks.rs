@@ -31,7 +31,7 @@ impl Runtime {
     ) -> Result<()> {
         let detail = json!({ "host": webhook.as_ref().map(|webhook| webhook.url.host_str()) });
         self.edit(caller, tenant, "tenant.webhook", detail, |kept| {
-            kept.webhook = webhook;
+            kept.webhook.clone_from(&webhook);
             Ok(())
         })
         .await
@@ -45,6 +45,9 @@ impl Runtime {
     /// Of each tenant, the oldest `each`. They stay due until they are settled.
     pub async fn due(&self, each: usize) -> Result<Vec<Due>> {
         let mut due = Vec::new();
+        if !self.sessions.is_leader() {
+            return Ok(due);
+        }
         for delivery in self.sessions.store.deliveries(ledger::now(), each).await? {
             let Ok(tenant) = self.sessions.tenants.get(&delivery.tenant).await else { continue };
             let terms = tenant.terms.load_full();

@@ -1,13 +1,15 @@
 //! What a way of isolating agents must offer. Every backend passes the suite in `contract`.
 
-use std::fmt;
+use std::path::Path;
+use std::{fmt, io};
 
 use async_trait::async_trait;
 use serde::Deserialize;
 
-use crate::Result;
 use crate::id::SandboxId;
+use crate::link::Listener;
 use crate::settings::{Mount, Resources};
+use crate::{Error, Reason, Result};
 
 /// The image that holds nothing, for a static agent that is mounted in.
 pub const EMPTY_IMAGE: &str = "scratch";
@@ -17,6 +19,7 @@ pub const EMPTY_IMAGE: &str = "scratch";
 pub enum BackendKind {
     Docker,
     Local,
+    Kubernetes,
 }
 
 impl fmt::Display for BackendKind {
@@ -24,6 +27,7 @@ impl fmt::Display for BackendKind {
         f.write_str(match self {
             Self::Docker => "docker",
             Self::Local => "local",
+            Self::Kubernetes => "kubernetes",
         })
     }
 }
@@ -42,13 +46,26 @@ pub(super) trait Backend: Send + Sync {
     /// Runs the shim as PID 1: as `user`, with a read-only root, no capabilities and no network.
     async fn start(&self, plan: &Plan) -> Result<()>;
 
+    /// Where its shim's streams arrive. On this machine that is a socket in its link's `folder`.
+    fn listen(&self, _: SandboxId, folder: &Path, _epoch: u64) -> io::Result<Listener> {
+        Listener::bind(folder)
+    }
+
+    /// Says that it serves a session from now on.
+    async fn protect(&self, _: SandboxId) {}
+
+    /// Brings what it has written to a mount back to this machine, if it is not there already.
+    async fn collect(&self, _: SandboxId, _: &Mount) -> Result<()> {
+        Ok(())
+    }
+
     /// Waits until the shim has ended.
     async fn wait(&self, id: SandboxId) -> Ending;
 
     /// Ends every process of the sandbox and forgets it. One that is already gone is no error.
     async fn remove(&self, id: SandboxId) -> Result<()>;
 
-    /// The sandboxes of this installation, whichever gateway process started them.
+    /// The sandboxes of this installation that no other living gateway has started.
     async fn list(&self) -> Result<Vec<SandboxId>>;
 }
 
@@ -61,6 +78,8 @@ pub(super) struct Plan {
     pub(super) user: User,
     pub(super) mounts: Vec<Mount>,
     pub(super) resources: Resources,
+    /// What its files may take.
+    pub(super) disk: bytesize::ByteSize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -83,6 +102,17 @@ impl User {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Ending {
     pub(crate) out_of_memory: bool,
+    /// What a client may be told of it.
+    pub(crate) cause: Option<String>,
     /// The exit status, and what the shim or the backend printed.
     pub(crate) account: String,
+}
+
+impl Ending {
+    pub(crate) fn into_error(self) -> Error {
+        let cause = self.cause.map(|cause| format!(": {cause}")).unwrap_or_default();
+        Reason::AgentExited
+            .because(format!("the agent's sandbox has stopped{cause}"))
+            .with_detail(self.account.trim())
+    }
 }

@@ -25,7 +25,7 @@ macro_rules! suite {
     };
 }
 
-suite!(docker = Docker, local = Local => [
+suite!(docker = Docker, local = Local, kubernetes = Kubernetes => [
     the_probe_passes,
     the_agent_is_unprivileged_and_cut_off,
     only_the_workspace_the_home_and_tmp_are_writable_and_the_first_two_last,
@@ -57,14 +57,25 @@ impl Host {
     }
 
     async fn open(data_dir: &Path, kind: BackendKind) -> Arc<Sandboxes> {
+        let pods = (kind == BackendKind::Kubernetes).then(|| PodSettings {
+            namespace: None,
+            image: "localhost/acpgate-test-gateway:1".into(),
+            owner: "kube-root-ca.crt".into(),
+            require_isolation: false,
+            schedule_timeout: Duration::from_secs(80),
+            template: json!({}),
+            secret: "secret".into(),
+        });
         let (choice, limits) =
-            (BackendChoice { kind: Some(kind), runtime: None }, Limits::default());
+            (BackendChoice { kind: Some(kind), runtime: None, pods }, Limits::default());
         let budget = Budget::new(&limits);
-        Sandboxes::open(data_dir, choice, limits.into(), budget, mpsc::channel(1).0).await.unwrap()
+        Sandboxes::open(data_dir, (choice, None), limits.into(), budget, mpsc::channel(1).0)
+            .await
+            .unwrap()
     }
 
     async fn start(&self, spec: &AgentSpec, folder: Option<Folder>) -> (Arc<Sandbox>, Link) {
-        self.sandboxes.start(spec, folder, (), SandboxId::random()).await.unwrap()
+        self.sandboxes.start(spec, folder.map(Files::Here), (), SandboxId::random()).await.unwrap()
     }
 }
 
@@ -128,7 +139,9 @@ async fn the_agent_is_unprivileged_and_cut_off(host: &Host) {
     ] {
         assert!(status.contains(line), "{line} is not in {status}");
     }
-    assert_eq!((init.as_str(), routes.lines().count()), ("shim\n", 1));
+    assert_eq!(init, "shim\n");
+    // A pod is cut off by its NetworkPolicy instead, which the backend tries before each start.
+    assert_eq!(routes.lines().count() == 1, !host.sandboxes.are_remote());
     assert!(
         init_env.contains("Permission denied")
             && connected.contains("refused")
@@ -149,6 +162,12 @@ async fn only_the_workspace_the_home_and_tmp_are_writable_and_the_first_two_last
             run(&mut link, &format!("write {path} x")).await[0].contains("Read-only"),
             "{path}"
         );
+    }
+    let id = sandbox.occupancy.sandbox;
+    for mount in
+        host.sandboxes.layout.mounts(id, &folder, None).iter().filter(|mount| mount.writable)
+    {
+        host.sandboxes.backend.collect(id, mount).await.unwrap();
     }
     drop(sandbox);
 
@@ -212,8 +231,8 @@ async fn an_adopted_sandbox_resumes_its_output_and_takes_each_input_once(host: &
     successor.reconcile(&HashSet::from([id])).await.unwrap();
     let inputs = vec![(2, prompt("say twice")), (3, prompt("sleep 200\nsay never sent"))];
     let stored = Recovery { state: Vec::new(), link_offset, inputs };
-    let (sandbox, mut link) =
-        successor.adopt(&host.spec, folder, (), id, (None, &stored)).await.unwrap();
+    let sandbox = successor.take_over(&host.spec, folder, (), id, (None, None)).await.unwrap();
+    let mut link = successor.resume(&sandbox, &host.spec, &stored).await.unwrap();
     assert_eq!(listen(&mut link).await.0, ["not stored"]);
     assert_eq!(listen(&mut link).await.0, ["never sent"]);
     assert_eq!(run(&mut link, "say new").await, ["new"]);
@@ -228,7 +247,8 @@ async fn a_shim_that_is_left_alone_ends_its_sandbox(host: &Host) {
     run(&mut link, "spawn rest\nsleep 600").await;
     drop(link);
     host.sandboxes.backend.wait(sandbox.occupancy.sandbox).await;
-    while !host.sandboxes.backend.list().await.unwrap().is_empty() {
+    // A pod that has ended stays listed until a gateway removes it.
+    while !host.sandboxes.are_remote() && !host.sandboxes.backend.list().await.unwrap().is_empty() {
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
 }

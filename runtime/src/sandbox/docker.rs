@@ -1,6 +1,7 @@
 //! Sandboxes as containers, through the Docker API.
 
 use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -19,7 +20,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use tokio::time::timeout;
 
 use super::backend::{Backend, EMPTY_IMAGE, Ending, Plan};
-use super::{SHIM_PATH, WORKSPACE};
+use super::{Layout, SHIM_PATH, WORKSPACE};
 use crate::id::SandboxId;
 use crate::{Context, Reason, Result};
 
@@ -36,15 +37,34 @@ pub(super) struct Docker {
     client: bollard::Docker,
     installation: String,
     runtime: Option<String>,
+    /// If the gateway is in a container itself: its mounts, and their paths for the daemon.
+    own_mounts: Vec<(PathBuf, PathBuf)>,
     /// One pull of an image at a time.
     pulls: DashMap<String, Arc<tokio::sync::Mutex<()>>>,
 }
 
 impl Docker {
-    pub(super) async fn connect(installation: String, runtime: Option<String>) -> Result<Self> {
+    pub(super) async fn connect(data_dir: &Path, runtime: Option<String>) -> Result<Self> {
         let client = async { bollard::Docker::connect_with_defaults()?.negotiate_version().await };
         let client = client.await.or_fail(Reason::AgentStartFailed, "Docker does not answer")?;
-        Ok(Self { client, installation, runtime, pulls: DashMap::new() })
+        let own_mounts = own_mounts(&client).await;
+        let mut docker = Self {
+            client,
+            installation: String::new(),
+            runtime,
+            own_mounts,
+            pulls: DashMap::new(),
+        };
+        docker.installation = Layout::installation(&docker.for_daemon(data_dir));
+        Ok(docker)
+    }
+
+    fn for_daemon(&self, path: &Path) -> PathBuf {
+        let within = self
+            .own_mounts
+            .iter()
+            .filter_map(|(here, there)| Some((here, there.join(path.strip_prefix(here).ok()?))));
+        within.max().map_or_else(|| path.into(), |(_, there)| there)
     }
 
     async fn import_empty_image(&self) -> Result<(), DockerError> {
@@ -91,7 +111,7 @@ impl Docker {
         let limits = plan.resources;
         let mounts = plan.mounts.iter().map(|mount| Mount {
             typ: Some(MountType::BIND),
-            source: Some(mount.source.display().to_string()),
+            source: Some(self.for_daemon(&mount.source).display().to_string()),
             target: Some(mount.target.display().to_string()),
             read_only: Some(!mount.writable),
             ..Mount::default()
@@ -225,7 +245,7 @@ impl Backend for Docker {
             .filters(&HashMap::from([("container", vec![&*name]), ("event", vec!["oom"])]));
         let out_of_memory =
             matches!(self.client.events(Some(kills.build())).next().await, Some(Ok(_)));
-        Ending { out_of_memory, account }
+        Ending { out_of_memory, cause: None, account }
     }
 
     async fn remove(&self, id: SandboxId) -> Result<()> {
@@ -257,6 +277,25 @@ impl Backend for Docker {
             .filter_map(|container| container.labels?.get(SANDBOX_LABEL)?.parse().ok())
             .collect())
     }
+}
+
+/// Docker mounts a container's `/etc/hostname` from a folder that is named after it.
+async fn own_mounts(client: &bollard::Docker) -> Vec<(PathBuf, PathBuf)> {
+    let table = std::fs::read_to_string("/proc/self/mountinfo").unwrap_or_default();
+    let source =
+        table.lines().find_map(|line| line.split_once(" /etc/hostname ")).map(|(before, _)| before);
+    let id = source.and_then(|source| source.split('/').rfind(|step| step.len() == 64));
+    let Some(id) = id else { return Vec::new() };
+    let mounts = client
+        .inspect_container(id, None)
+        .await
+        .ok()
+        .and_then(|own| own.mounts)
+        .unwrap_or_default();
+    mounts
+        .into_iter()
+        .filter_map(|mount| Some((mount.destination?.into(), mount.source?.into())))
+        .collect()
 }
 
 fn name_of(id: SandboxId) -> String {

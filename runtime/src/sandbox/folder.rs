@@ -30,6 +30,13 @@ pub(crate) struct Folder {
     occupant: Arc<Mutex<()>>,
 }
 
+/// Where a session that has slept has its files.
+#[derive(Clone)]
+pub(crate) enum Files {
+    Here(Folder),
+    Saved(Arc<crate::cluster::Lease>),
+}
+
 impl Folder {
     pub(super) fn new(parent: &Path, id: FolderId) -> Self {
         Self { id, path: parent.join(id.to_string()).into(), occupant: Arc::default() }

@@ -38,6 +38,11 @@ impl Sandboxes {
                     Up::OutOfMemory => stderr(b"\nit ran out of memory\n"),
                     Up::Failed(why) => return Err(Reason::AgentStartFailed.because(excerpt(why))),
                     Up::Exited(status) => {
+                        for mount in
+                            spec.mounts.iter().filter(|mount| mount.writable && status == 0)
+                        {
+                            self.backend.collect(sandbox.occupancy.sandbox, mount).await?;
+                        }
                         let stdout = String::from_utf8_lossy(&stdout.take()).into();
                         return Ok(Finished { sandbox, is_success: status == 0, stdout });
                     }

@@ -50,8 +50,8 @@ impl Layout {
     }
 
     /// Names this installation. A copy of the data folder is another one.
-    pub(super) fn installation(&self) -> String {
-        hex::encode(&digest(&SHA256, self.root.as_os_str().as_bytes()).as_ref()[..16])
+    pub(super) fn installation(root: &Path) -> String {
+        hex::encode(&digest(&SHA256, root.as_os_str().as_bytes()).as_ref()[..16])
     }
 
     pub(super) fn links(&self) -> PathBuf {

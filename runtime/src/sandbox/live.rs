@@ -5,20 +5,22 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use tokio::sync::{OwnedMutexGuard, oneshot};
+use tokio::sync::OwnedMutexGuard;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Egress, Ending, Folder, Occupancy, Sandboxes};
 use crate::id::SandboxId;
 use crate::link::wire::Purpose;
-use crate::link::{Arrival, Listener};
+use crate::link::{Arrival, Latest};
 use crate::settings::AgentSpec;
 
-/// Dropping it removes it, and its folder too if no session has kept that.
+/// Dropping it removes it, and its folder too if no session has kept that. In a cluster it stays for as
+/// long as a session's lease names it.
 pub(crate) struct Sandbox {
     pub(crate) occupancy: Arc<Occupancy>,
     pub(crate) folder: Folder,
+    pub(super) control: Arc<Latest>,
     all: Arc<Sandboxes>,
     held: Option<(OwnedMutexGuard<()>, Box<dyn Send + Sync>)>,
     is_left: AtomicBool,
@@ -37,15 +39,23 @@ impl Sandbox {
         let occupancy = Arc::new(Occupancy::new(id, spec.name.clone(), all.limits.model_calls));
         let held = Some((folder.occupy().await, Box::new(held) as _));
         all.live.insert(id, (occupancy.clone(), folder.clone()));
-        Self { occupancy, folder, all: all.clone(), held, is_left: false.into(), _accepting: None }
+        Self {
+            occupancy,
+            folder,
+            control: Arc::default(),
+            all: all.clone(),
+            held,
+            is_left: false.into(),
+            _accepting: None,
+        }
     }
 
-    /// Hands each egress stream to the gateway, and the first other stream to the receiver.
-    pub(super) fn listen(&mut self) -> io::Result<oneshot::Receiver<Arrival>> {
-        let listener = Listener::bind(&self.all.layout.link(self.occupancy.sandbox))?;
-        let (occupancy, egress) = (self.occupancy.clone(), self.all.egress.clone());
-        let (control, hello) = oneshot::channel();
-        let mut control = Some(control);
+    /// Hands each egress stream to the gateway, and keeps the latest of the other kinds.
+    pub(super) fn listen(&mut self, epoch: u64) -> io::Result<()> {
+        let (id, all) = (self.occupancy.sandbox, &self.all);
+        let listener = all.backend.listen(id, &all.layout.link(id), epoch)?;
+        let (occupancy, egress, control) =
+            (self.occupancy.clone(), all.egress.clone(), self.control.clone());
         self._accepting = Some(AbortOnDropHandle::new(tokio::spawn(async move {
             loop {
                 match listener.accept().await {
@@ -56,13 +66,19 @@ impl Sandbox {
                             .ok();
                     }
                     arrival if arrival.purpose == Purpose::Standby => {
-                        occupancy.standby.put(arrival)
+                        occupancy.standby.0.put(arrival)
                     }
-                    arrival => drop(control.take().map(|control| control.send(arrival))),
+                    arrival => control.put(arrival),
                 }
             }
         })));
-        Ok(hello)
+        Ok(())
+    }
+
+    /// Asks that it not be moved for the sake of saving machines.
+    pub(crate) fn protect(&self) {
+        let (all, id) = (self.all.clone(), self.occupancy.sandbox);
+        tokio::spawn(async move { all.backend.protect(id).await });
     }
 
     /// What the backend knows, once the link has closed.
@@ -86,10 +102,15 @@ impl Drop for Sandbox {
         let (all, id) = (self.all.clone(), self.occupancy.sandbox);
         let (folder, held) = (self.folder.clone(), self.held.take());
         self.all.tasks.spawn(async move {
-            all.remove(id).await;
+            let is_retired = all.retired(vec![id]).await.contains(&id);
+            if is_retired {
+                all.remove(id).await;
+            }
             all.live.remove(&id);
             drop(held);
-            folder.erase_if_unowned().await;
+            if is_retired {
+                folder.erase_if_unowned().await;
+            }
         });
     }
 }

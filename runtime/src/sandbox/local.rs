@@ -145,7 +145,7 @@ impl Backend for Local {
                 }
                 _ => "its status is unknown".into(),
             };
-            Ending { out_of_memory: false, account }
+            Ending { account, ..Ending::default() }
         });
         self.endings.insert(plan.id, ending.boxed().shared());
         Ok(())

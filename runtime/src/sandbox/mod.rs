@@ -6,25 +6,28 @@ mod contract;
 mod docker;
 mod folder;
 mod job;
+mod kubernetes;
 mod layout;
 mod live;
 mod local;
 mod occupancy;
 mod upkeep;
 
+use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use dashmap::DashMap;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use backend::Ending;
 use backend::{Backend, Plan};
 pub use backend::{BackendKind, EMPTY_IMAGE};
-pub(crate) use folder::Folder;
+pub(crate) use folder::{Files, Folder};
+pub use kubernetes::{PodSettings, porter};
 use layout::Layout;
 pub(crate) use layout::editions_in_use;
 pub(crate) use live::Sandbox;
@@ -33,6 +36,7 @@ pub use occupancy::{Egress, ModelCall, Occupancy};
 
 use crate::agent::failed_to_start;
 use crate::budget::Budget;
+use crate::cluster::{Cluster, Lease};
 use crate::id::{FolderId, SandboxId};
 use crate::link::wire::{self, Down, Purpose, SHIM_PATH, Start, Timing};
 use crate::link::{Arrival, Link};
@@ -47,18 +51,21 @@ pub const HOME: &str = "/home/agent";
 const BEATS_PER_TIMEOUT: u32 = 5;
 
 /// Which backend to use.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct BackendChoice {
     /// Unset: Docker if it answers, and else the local backend.
     pub kind: Option<BackendKind>,
     /// Docker's runtime, such as `runsc`.
     pub runtime: Option<String>,
+    /// Set for Kubernetes.
+    pub pods: Option<PodSettings>,
 }
 
 /// All sandboxes of this gateway.
 pub(crate) struct Sandboxes {
     pub(crate) kind: BackendKind,
     backend: Box<dyn Backend>,
+    cluster: Option<Arc<Cluster>>,
     layout: Layout,
     limits: Arc<Limits>,
     budget: Budget,
@@ -72,7 +79,7 @@ pub(crate) struct Sandboxes {
 impl Sandboxes {
     pub(crate) async fn open(
         data_dir: &Path,
-        choice: BackendChoice,
+        (choice, cluster): (BackendChoice, Option<Arc<Cluster>>),
         limits: Arc<Limits>,
         budget: Budget,
         egress: mpsc::Sender<Egress>,
@@ -82,9 +89,20 @@ impl Sandboxes {
         let local = || -> (_, Box<dyn Backend>) {
             (BackendKind::Local, Box::new(local::Local::new(layout.links())))
         };
-        let (kind, backend) = match choice.kind {
-            Some(BackendKind::Local) => local(),
-            kind => match docker::Docker::connect(layout.installation(), choice.runtime).await {
+        let (kind, backend) = match (choice.kind, choice.pods) {
+            (Some(BackendKind::Local), _) => local(),
+            (_, Some(pods)) => (
+                BackendKind::Kubernetes,
+                Box::new(
+                    kubernetes::Kubernetes::connect(
+                        Layout::installation(&layout.root),
+                        pods,
+                        cluster.clone(),
+                    )
+                    .await?,
+                ) as _,
+            ),
+            (kind, None) => match docker::Docker::connect(&layout.root, choice.runtime).await {
                 Ok(docker) => (BackendKind::Docker, Box::new(docker) as _),
                 Err(error) if kind.is_some() => return Err(error),
                 Err(_) => local(),
@@ -92,7 +110,7 @@ impl Sandboxes {
         };
         backend.ping().await?;
         let (live, tasks) = (DashMap::new(), TaskTracker::new());
-        Ok(Arc::new(Self { kind, backend, layout, limits, budget, egress, live, tasks }))
+        Ok(Arc::new(Self { kind, backend, cluster, layout, limits, budget, egress, live, tasks }))
     }
 
     pub(crate) async fn ping(&self) -> Result<()> {
@@ -128,28 +146,40 @@ impl Sandboxes {
         self.backend.prepare(&spec.image).await
     }
 
-    /// Starts `spec` in a new sandbox, on `folder` or else on a new one. `held` is dropped when the
-    /// sandbox is gone.
+    /// Whether another node can reach this one's sandboxes.
+    pub(crate) fn are_remote(&self) -> bool {
+        self.kind == BackendKind::Kubernetes
+    }
+
+    /// The one that a sandbox has been given, unless it was woken on this machine's files.
+    pub(crate) fn own_folder(&self, id: SandboxId) -> Folder {
+        self.folder(FolderId(id.0))
+    }
+
+    /// Starts `spec` in a new sandbox, on `files` or else on none. `held` is dropped when the sandbox
+    /// is gone.
     pub(crate) async fn start(
         self: &Arc<Self>,
         spec: &AgentSpec,
-        folder: Option<Folder>,
+        files: Option<Files>,
         held: impl Send + Sync + 'static,
         id: SandboxId,
     ) -> Result<(Arc<Sandbox>, Link)> {
-        let is_new = folder.is_none();
-        let folder = folder.unwrap_or_else(|| self.folder(FolderId::random()));
+        let (folder, is_new) = match &files {
+            Some(Files::Here(folder)) => (folder.clone(), false),
+            _ => (self.own_folder(id), true),
+        };
         let mut sandbox = Sandbox::new(self, id, spec, folder, held).await;
         let mut set_up = || {
             if is_new {
                 sandbox.folder.disown()?;
             }
             sandbox.folder.create(self.layout.user)?;
-            let hello = sandbox.listen()?;
-            self.layout.note_edition(id, &spec.edition).map(|()| hello)
+            std::fs::create_dir_all(self.layout.link(id))?;
+            sandbox.listen(0)?;
+            self.layout.note_edition(id, &spec.edition)
         };
-        let hello =
-            set_up().or_fail(Reason::AgentStartFailed, "the sandbox's folders cannot be made")?;
+        set_up().or_fail(Reason::AgentStartFailed, "the sandbox's folders cannot be made")?;
 
         // If the caller gives up, the removal must still come after the start.
         let plan = self.plan(spec, id, &sandbox.folder);
@@ -159,43 +189,63 @@ impl Sandboxes {
             self.tasks.spawn(async move { (all.backend.start(&plan).await, drop(kept)).0 });
         starting.await.or_fail(Reason::Internal, "the sandbox's start was cut short")??;
 
-        let (mut link, _) = self.link(id, spec, hello).await.map_err(failed_to_start)?;
+        let (mut link, _) = self.link(&sandbox, spec).await.map_err(failed_to_start)?;
+        if let Some(Files::Saved(lease)) = files {
+            link.hold(0, timing(spec))
+                .await
+                .or_fail(Reason::AgentStartFailed, "the agent's sandbox has stopped")?;
+            lease.restore(&sandbox.occupancy, spec).await?;
+        }
         link.send(&Down::Start(self.orders(spec)));
         Ok((sandbox, link))
     }
 
     /// Takes over a sandbox that an earlier gateway left running for the session of `claim`.
-    pub(crate) async fn adopt(
+    pub(crate) async fn take_over(
         self: &Arc<Self>,
         spec: &AgentSpec,
         folder: Folder,
         held: impl Send + Sync + 'static,
         id: SandboxId,
-        (claim, stored): (Option<Claim>, &Recovery),
-    ) -> Result<(Arc<Sandbox>, Link)> {
+        (claim, lease): (Option<Claim>, Option<&Lease>),
+    ) -> Result<Arc<Sandbox>> {
         let mut sandbox = Sandbox::new(self, id, spec, folder, held).await;
         // A model call may be waiting at the socket already.
         claim.into_iter().for_each(|claim| sandbox.occupancy.claim(claim));
-        let hello = sandbox
-            .listen()
-            .or_fail(Reason::AgentExited, "the agent's sandbox cannot be reached")?;
-        let (mut link, shim) = self.link(id, spec, hello).await?;
+        let listening = sandbox.listen(lease.map_or(0, |lease| lease.epoch));
+        listening.or_fail(Reason::AgentExited, "the agent's sandbox cannot be reached")?;
+        Ok(sandbox.into())
+    }
+
+    /// Goes on with its agent, from where the store says.
+    pub(crate) async fn resume(
+        &self,
+        sandbox: &Sandbox,
+        spec: &AgentSpec,
+        stored: &Recovery,
+    ) -> Result<Link> {
+        let (mut link, shim) = self.link(sandbox, spec).await?;
         link.resume(stored, shim, timing(spec));
-        Ok((sandbox.into(), link))
+        Ok(link)
+    }
+
+    /// Ends the processes of one that has no link. It waits for errands while the new link is kept.
+    pub(crate) async fn halt(&self, sandbox: &Sandbox, spec: &AgentSpec) -> Result<Link> {
+        self.link(sandbox, spec).await?.0.end(Down::Halt).await;
+        let (mut link, (_, offset)) = self.link(sandbox, spec).await?;
+        link.hold(offset, timing(spec))
+            .await
+            .or_fail(Reason::AgentExited, "the agent's sandbox has stopped")?;
+        Ok(link)
     }
 
     /// Waits for the shim to dial. Also returns where it stands; see [`Link::resume`].
-    async fn link(
-        &self,
-        id: SandboxId,
-        spec: &AgentSpec,
-        hello: oneshot::Receiver<Arrival>,
-    ) -> Result<(Link, (u64, u64))> {
+    async fn link(&self, sandbox: &Sandbox, spec: &AgentSpec) -> Result<(Link, (u64, u64))> {
         let failed = |why: &str| Reason::AgentExited.because(format!("the agent's sandbox {why}"));
         let arrival = tokio::select! {
             biased;
-            arrival = timeout(2 * spec.lifecycle.heartbeat_timeout, hello) => arrival.ok().and_then(Result::ok),
-            ending = self.backend.wait(id) => return Err(failed("has stopped").with_detail(ending.account.trim())),
+            arrival = timeout(2 * spec.lifecycle.heartbeat_timeout, sandbox.control.take()) => arrival.ok(),
+            ending = self.backend.wait(sandbox.occupancy.sandbox) => return Err(ending.into_error()),
         };
         match arrival.ok_or_else(|| failed("did not reach the gateway"))? {
             Arrival { stream, purpose: Purpose::Control { inputs, offset }, .. } => Ok((
@@ -216,6 +266,7 @@ impl Sandboxes {
             mounts: [self.layout.mounts(id, folder, spec.workspace.as_ref()), spec.mounts.clone()]
                 .concat(),
             resources: spec.resources,
+            disk: self.limits.disk,
         }
     }
 
@@ -229,6 +280,14 @@ impl Sandboxes {
             env: base.into_iter().chain(spec.env.iter().map(borrowed)).collect(),
             files: spec.files.iter().map(borrowed).collect(),
             links: spec.links.iter().map(borrowed).collect(),
+        }
+    }
+
+    /// Those of them that may be removed. While a cluster's database is away, this waits.
+    async fn retired(&self, ids: Vec<SandboxId>) -> HashSet<SandboxId> {
+        match &self.cluster {
+            Some(cluster) => cluster.retired(ids).await.unwrap_or_default(),
+            None => ids.into_iter().collect(),
         }
     }
 

@@ -13,8 +13,8 @@ use tokio::time::{sleep, timeout};
 
 use super::job::Finished;
 use super::{EMPTY_IMAGE, Folder, SHIM_PATH, Sandboxes, Signal, WORKSPACE};
-use crate::id::SandboxId;
-use crate::settings::AgentSpec;
+use crate::id::{FolderId, SandboxId};
+use crate::settings::{AgentSpec, Mount};
 use crate::{Context, Error, Reason, Result};
 
 const RECONCILE_EVERY: Duration = Duration::from_secs(60);
@@ -26,10 +26,15 @@ impl Sandboxes {
     /// sandbox works.
     pub(crate) async fn recover(self: &Arc<Self>, adopted: &HashSet<SandboxId>) -> Result<()> {
         self.reconcile(adopted).await?;
-        for id in ids_in(&self.layout.folders()) {
+        for id in ids_in(&self.layout.folders())
+            .into_iter()
+            .filter(|id: &FolderId| !adopted.contains(&SandboxId(id.0)))
+        {
             self.folder(id).erase_if_unowned().await;
         }
-        let probed = timeout(PROBE_TIMEOUT, self.probe()).await;
+        let probed =
+            timeout(if self.are_remote() { Duration::MAX } else { PROBE_TIMEOUT }, self.probe())
+                .await;
         let probed = probed.or_fail(Reason::AgentStartFailed, "it took too long").flatten();
         probed.or_fail(
             Reason::AgentStartFailed,
@@ -45,6 +50,9 @@ impl Sandboxes {
         if !is_success {
             return Err(Reason::AgentStartFailed.because("a program failed in it"));
         }
+        let workspace =
+            Mount { source: sandbox.folder.workspace(), target: WORKSPACE.into(), writable: true };
+        self.backend.collect(sandbox.occupancy.sandbox, &workspace).await?;
         let written = fs::symlink_metadata(sandbox.folder.workspace().join("probe"));
         written
             .map(drop)
@@ -58,7 +66,9 @@ impl Sandboxes {
         strays.sort_unstable();
         strays.dedup();
         strays.retain(|id| !self.live.contains_key(id) && !except.contains(id));
-        stream::iter(strays).for_each_concurrent(REMOVALS_AT_ONCE, |id| self.remove(id)).await;
+        stream::iter(self.retired(strays).await)
+            .for_each_concurrent(REMOVALS_AT_ONCE, |id| self.remove(id))
+            .await;
         Ok(())
     }
 
@@ -94,20 +104,19 @@ impl Sandboxes {
 
     /// Stops each sandbox that is past its limit, or that grows while the disk is nearly full.
     pub(crate) async fn watch_disk_forever(&self) {
-        let limit = self.limits.disk;
         let mut sizes = HashMap::new();
         loop {
             sleep(self.limits.disk_check).await;
             let before = std::mem::take(&mut sizes);
             let live: Vec<_> = self.live.iter().map(|entry| entry.value().clone()).collect();
-            for (occupancy, folder) in
-                live.iter().filter(|(occupancy, _)| occupancy.account().is_ok())
+            for (occupancy, folder) in live
+                .iter()
+                .filter(|(occupancy, _)| occupancy.account().is_ok() && !self.are_remote())
             {
                 let fault = match folder.size().await {
-                    Ok(size) if size > limit.as_u64() => Some(
-                        Reason::QuotaExceeded
-                            .because(format!("the session's files passed the limit of {limit}")),
-                    ),
+                    Ok(size) if self.limits.check_disk(size).is_err() => {
+                        self.limits.check_disk(size).err()
+                    }
                     Ok(size) => {
                         sizes.insert(occupancy.sandbox, size);
                         occupancy.signal(Signal::Measured(size));

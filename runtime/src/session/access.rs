@@ -32,6 +32,12 @@ pub struct Grant {
     pub access: Access,
 }
 
+impl Grant {
+    pub(crate) fn stored(issuer: Arc<str>, subject: Arc<str>, may_drive: bool) -> Self {
+        Self { issuer, subject, access: if may_drive { Access::Drive } else { Access::View } }
+    }
+}
+
 pub(crate) struct Acl {
     pub(crate) owner: Owner,
     pub(crate) grants: ArcSwap<Vec<Grant>>,

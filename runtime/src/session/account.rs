@@ -133,7 +133,7 @@ impl Account {
 pub(crate) struct Credentials(BTreeMap<String, String>);
 
 /// Secrets to set, or with null to remove.
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub struct CredentialChanges(pub(crate) BTreeMap<String, Option<String>>);
 
 impl CredentialChanges {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 
 use super::account::CredentialChanges;
@@ -10,9 +11,9 @@ use super::{Acl, Event, Request};
 use crate::connection::{Outbox, Reply};
 use crate::journal::{Head, State};
 use crate::ledger::Line;
-use crate::settings::AgentSpec;
+use crate::settings::{AgentSpec, Policy};
 use crate::store::Summary;
-use crate::{Error, Occupancy, Owner, Result, SessionId};
+use crate::{Error, NodeId, Occupancy, Owner, Result, SessionId};
 
 /// The task lives as long as a handle does.
 #[derive(Clone)]
@@ -22,16 +23,21 @@ pub(crate) struct Handle {
     pub(crate) acl: Arc<Acl>,
     /// As it was last stored, for a list that must not wait for the task.
     pub(crate) state: Arc<Mutex<State>>,
+    /// The node that owns it, if that is another. The task is then a relay.
+    pub(crate) elsewhere: Option<NodeId>,
     commands: mpsc::Sender<Box<Command>>,
 }
 
 /// A session, as it is stored.
+#[derive(Deserialize, Serialize)]
 pub(crate) struct Snapshot {
     pub(crate) summary: Summary,
     pub(crate) state: State,
     pub(crate) head: Head,
-    /// The agent, as it serves this session.
-    pub(crate) spec: Arc<AgentSpec>,
+    pub(crate) policy: Policy,
+    /// The agent, as it serves this session. Like the sandbox, it is known only on the owner's node.
+    #[serde(skip)]
+    pub(crate) spec: Option<Arc<AgentSpec>>,
     pub(crate) base_commit: Option<String>,
     pub(crate) has_had_turn: bool,
     pub(crate) turn_id: Option<Arc<str>>,
@@ -39,7 +45,16 @@ pub(crate) struct Snapshot {
     /// The numbers of those that are open.
     pub(crate) questions: Vec<u64>,
     /// Set while its agent is ready.
+    #[serde(skip)]
     pub(crate) sandbox: Option<Arc<Occupancy>>,
+}
+
+impl Snapshot {
+    pub(crate) fn spec(&self) -> Result<&Arc<AgentSpec>> {
+        self.spec
+            .as_ref()
+            .ok_or_else(|| Error::at_capacity("the session has moved to another node"))
+    }
 }
 
 pub(crate) enum Command {
@@ -56,6 +71,7 @@ pub(crate) enum Command {
 }
 
 /// What is asked of a session from outside ACP.
+#[derive(Deserialize, Serialize)]
 pub(crate) enum Errand {
     Delete,
     /// Delete it, if it is still asleep and has had no turn since then.
@@ -78,7 +94,7 @@ impl Handle {
         acl: Arc<Acl>,
         commands: mpsc::Sender<Box<Command>>,
     ) -> Self {
-        Self { id, agent, acl, state: Arc::new(State::Asleep.into()), commands }
+        Self { id, agent, acl, state: Arc::new(State::Asleep.into()), elsewhere: None, commands }
     }
 
     /// Gives `reply` back if the session's task has ended.

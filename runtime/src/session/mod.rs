@@ -8,7 +8,9 @@ mod handle;
 mod machine;
 pub(crate) mod mcp;
 mod memory;
+mod owning;
 pub(crate) mod question_id;
+mod relay;
 mod settings;
 pub(crate) mod wishes;
 
@@ -29,12 +31,13 @@ pub use access::{Access, Grant};
 pub(crate) use driver::DELETE;
 use driver::{Beginning, Driver};
 pub(crate) use handle::{Command, Errand, Handle, Snapshot};
-pub(crate) use machine::{Event, Replay, Request, Response, Ticket};
+pub(crate) use machine::{Checkpoint, Event, Replay, Request, Response, Ticket};
 pub(crate) use memory::Setup;
 pub(crate) use settings::Settings;
 pub use wishes::Wishes;
 
 use crate::acp::extension::check_key;
+use crate::cluster::{Cluster, Lease};
 use crate::journal::Committer;
 use crate::ledger::Line;
 use crate::pool::Pool;
@@ -52,6 +55,7 @@ const LINGER: Duration = Duration::from_secs(10);
 /// The live sessions, and what they share.
 pub(crate) struct Sessions {
     pub(crate) store: Arc<dyn Store>,
+    pub(crate) cluster: Option<Arc<Cluster>>,
     pub(crate) committer: Arc<Committer>,
     pub(crate) sealer: Arc<Sealer>,
     pub(crate) agents: ArcSwap<BTreeMap<String, Arc<AgentSpec>>>,
@@ -94,7 +98,13 @@ impl Sessions {
         {
             return Ok(stored);
         }
-        Ok(self.spawn(id, Acl::new(owner.clone(), Vec::new()), agent, Beginning::New(new.into())))
+        self.own_or_relay(
+            id,
+            Acl::new(owner.clone(), Vec::new()),
+            agent,
+            Beginning::New(new.into()),
+        )
+        .await
     }
 
     /// Goes on with a session that was awake under an earlier gateway.
@@ -105,7 +115,7 @@ impl Sessions {
     ) -> Result<()> {
         let acl = Acl::new(record.owner, self.store.grants(record.summary.id).await?);
         let slot = sandbox.map(|id| self.pool.count_in(id));
-        self.spawn(record.summary.id, acl, &record.agent, Beginning::Stored(slot));
+        self.spawn(record.summary.id, acl, &record.agent, Beginning::Stored(slot), None);
         Ok(())
     }
 
@@ -132,7 +142,12 @@ impl Sessions {
         }
         let Some((record, _)) = self.store.session(id).await? else { return Ok(None) };
         let acl = Acl::new(record.owner, self.store.grants(id).await?);
-        Ok(wanted(&acl).then(|| self.spawn(id, acl, &record.agent, Beginning::Stored(None))))
+        match wanted(&acl) {
+            true => {
+                self.own_or_relay(id, acl, &record.agent, Beginning::Stored(None)).await.map(Some)
+            }
+            false => Ok(None),
+        }
     }
 
     /// The files go first: that needs no room on the disk, and the record is all that names them.
@@ -158,11 +173,19 @@ impl Sessions {
         acl: Arc<Acl>,
         agent: &str,
         beginning: Beginning,
+        lease: Option<Arc<Lease>>,
     ) -> Handle {
         let entry = self.live.entry(id).or_insert_with(|| {
             let (commands, inbox) = mpsc::channel(COMMANDS);
             let handle = Handle::new(id, agent.into(), acl.clone(), commands);
-            self.tasks.spawn(Driver::run(self.clone(), id, acl, agent.into(), beginning, inbox));
+            self.tasks.spawn(Driver::run(
+                self.clone(),
+                id,
+                acl,
+                agent.into(),
+                (beginning, lease),
+                inbox,
+            ));
             handle
         });
         entry.clone()

@@ -18,11 +18,12 @@ macro_rules! suite {
             the_ledger_pages_by_its_filters_and_outlives_sessions,
             a_recovery_has_the_latest_offset_and_the_inputs_not_yet_taken,
             deliveries_are_due_in_order_with_a_share_for_each_tenant,
+a_tenant_is_replaced_only_at_its_version_and_a_ticket_is_used_once,
 erasing_removes_one_session_whole
         );
     };
     ($open:expr => $($case:ident),*) => {$(
-        #[tokio::test]
+        #[tokio::test(flavor = "multi_thread")]
         async fn $case() {
             let dir = tempfile::tempdir().unwrap();
             $crate::store::contract::$case(|| $open(dir.path(), 10)).await;
@@ -270,15 +271,7 @@ pub(super) async fn the_ledger_pages_by_its_filters_and_outlives_sessions<S: Sto
         Line::usage(&owner("bob"), erased, &usage),
         Line::usage(&Owner { tenant: "other".into(), ..owner("bob") }, kept, &usage),
     ];
-    stored(
-        &store,
-        Change {
-            lines: lines.clone(),
-            tenant: Some(("zeta".into(), vec![9])),
-            ..Change::empty(kept)
-        },
-    )
-    .await;
+    stored(&store, Change { lines: lines.clone(), ..Change::empty(kept) }).await;
     store.erase(erased).await.unwrap();
 
     let all = LineQuery {
@@ -317,8 +310,42 @@ pub(super) async fn the_ledger_pages_by_its_filters_and_outlives_sessions<S: Sto
         (tenant.sessions, tenant.disk, tenant.tokens_by_day.iter().map(|day| day.1).sum()),
         (1, 5, 14u64)
     );
-    assert_eq!(store.tenant("zeta", 0).await.unwrap().sealed, Some(vec![9]));
+}
+
+pub(super) async fn a_tenant_is_replaced_only_at_its_version_and_a_ticket_is_used_once<S: Store>(
+    open: impl Fn() -> S,
+) {
+    let (store, line) = (
+        open(),
+        Line::audit(&owner("a\0b"), &"zeta".into(), None, "tenant.update", serde_json::Value::Null),
+    );
+    stored(&store, created("a\0b", 5, 0)).await;
+    for (version, record, is_taken) in [(0, 1, true), (0, 2, false), (1, 3, true), (1, 4, false)] {
+        assert_eq!(
+            store.replace_tenant(("zeta", version), vec![record], line.clone()).await.unwrap(),
+            is_taken
+        );
+    }
+    let (tenant, audit) = (
+        store.tenant("zeta", 0).await.unwrap(),
+        LineQuery {
+            book: Book::Audit,
+            tenant: None,
+            issuer: None,
+            subject: None,
+            session: None,
+            after: 0,
+            limit: 9,
+        },
+    );
+    assert_eq!(
+        (tenant.sealed, tenant.version, store.lines(audit).await.unwrap().len()),
+        (Some(vec![3]), 2, 2)
+    );
     assert_eq!(store.tenant_names("", 9).await.unwrap(), ["acme", "zeta"]);
+    for (ticket, is_first) in [(1, true), (2, true), (1, false)] {
+        assert_eq!(store.use_ticket([ticket; 16], ledger::now() + 60_000).await.unwrap(), is_first);
+    }
 }
 
 pub(super) async fn deliveries_are_due_in_order_with_a_share_for_each_tenant<S: Store>(

@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 mod contract;
+pub(crate) mod postgres;
 mod row;
 mod seal;
 mod sqlite;
@@ -10,6 +11,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
 
 pub(crate) use row::Row;
 pub(crate) use seal::Sealer;
@@ -59,6 +61,17 @@ pub(crate) trait Store: Send + Sync {
     /// `first_day` bounds [`StoredTenant::tokens_by_day`].
     async fn tenant(&self, name: &str, first_day: u64) -> Result<StoredTenant>;
 
+    /// Replaces a tenant's encrypted record, and adds `line`, if the record still has that version.
+    async fn replace_tenant(
+        &self,
+        tenant: (&str, u64),
+        sealed: Vec<u8>,
+        line: Line,
+    ) -> Result<bool>;
+
+    /// Returns whether this is its first use. That is remembered until it ends.
+    async fn use_ticket(&self, id: [u8; 16], ends_at: u64) -> Result<bool>;
+
     /// In order, those that have a record or a session.
     async fn tenant_names(&self, after: &str, limit: usize) -> Result<Vec<String>>;
 
@@ -97,8 +110,6 @@ pub(crate) struct Change {
     /// Replaces those whom the session is shared with.
     pub(crate) grants: Option<Vec<Grant>>,
     pub(crate) lines: Vec<Line>,
-    /// Creates or replaces a tenant's encrypted record.
-    pub(crate) tenant: Option<(Arc<str>, Vec<u8>)>,
 }
 
 impl Change {
@@ -116,13 +127,19 @@ impl Change {
             deliveries: Vec::new(),
             grants: None,
             lines: Vec::new(),
-            tenant: None,
         }
     }
 
     pub(crate) fn of_line(line: Line) -> Self {
         let session = line.session.unwrap_or(SessionId([0; 16]));
         Self { lines: vec![line], ..Self::empty(session) }
+    }
+
+    /// The number up to which inputs are dropped.
+    fn dropped_inputs(&self) -> Option<u64> {
+        let is_over =
+            self.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.sandbox.is_none());
+        if is_over { Some(i64::MAX as u64) } else { self.inputs_taken }
     }
 
     /// About how much it writes. Zero if it changes nothing.
@@ -139,7 +156,6 @@ impl Change {
         record.chain(state).chain(rows).chain(lines.map(Vec::len)).sum::<usize>()
             + self.log.len()
             + self.lines.iter().map(|line| line.body.len()).sum::<usize>()
-            + self.tenant.as_ref().map_or(0, |(_, sealed)| sealed.len())
             + usize::from(self.inputs_taken.is_some())
     }
 }
@@ -177,7 +193,7 @@ pub(crate) struct Record {
 }
 
 /// What a list shows of a session.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) struct Summary {
     pub(crate) id: SessionId,
     /// As the client sent it.
@@ -260,6 +276,8 @@ pub(crate) enum Selection {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct StoredTenant {
     pub(crate) sealed: Option<Vec<u8>>,
+    /// How often that has been replaced.
+    pub(crate) version: u64,
     pub(crate) sessions: usize,
     pub(crate) disk: u64,
     pub(crate) tokens_by_day: Vec<(u64, u64)>,

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Revoked, Tenant};
 use crate::settings::AgentSpec;
 use crate::{Error, Owner, Reason, Result};
@@ -11,12 +13,21 @@ use crate::{Error, Owner, Reason, Result};
 const PENALTY: Duration = Duration::from_millis(50);
 
 /// What a token allows beyond its subject's own sessions.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Role {
     /// All of the tenant's sessions, usage, audit, keys and revocations.
     pub is_tenant_admin: bool,
     /// Every tenant's terms, usage and audit, and the content of no session.
     pub is_operator: bool,
+}
+
+/// What a verified token says of whoever has it.
+#[derive(Deserialize, Serialize)]
+pub struct Bearer {
+    pub owner: Owner,
+    pub role: Role,
+    /// Those by which the token can be revoked.
+    pub names: Vec<Revoked>,
 }
 
 #[derive(Clone)]
@@ -30,10 +41,8 @@ pub struct Caller {
 
 impl Caller {
     pub(crate) fn admit(
-        owner: Owner,
-        role: Role,
+        Bearer { owner, role, mut names }: Bearer,
         tenant: Arc<Tenant>,
-        mut names: Vec<Revoked>,
     ) -> Result<Self> {
         names.push(Revoked::subject(&owner));
         let caller = Self { owner, role, tenant, names: names.into() };
@@ -44,13 +53,12 @@ impl Caller {
         &self.owner
     }
 
-    pub fn role(&self) -> Role {
-        self.role
-    }
-
-    /// Those by which their token can be revoked.
-    pub fn token_names(&self) -> &[Revoked] {
-        &self.names[..self.names.len() - 1]
+    pub fn bearer(&self) -> Bearer {
+        Bearer {
+            owner: self.owner.clone(),
+            role: self.role,
+            names: self.names[..self.names.len() - 1].into(),
+        }
     }
 
     /// Whether they are the same person, with the same rights.

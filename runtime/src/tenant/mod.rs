@@ -3,6 +3,7 @@
 
 mod caller;
 mod quota;
+mod sharing;
 mod terms;
 
 use std::collections::BTreeMap;
@@ -16,15 +17,14 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-pub use caller::{Caller, Role};
+pub use caller::{Bearer, Caller, Role};
 pub(crate) use quota::Place;
 use quota::{Gauge, Spending};
 pub(crate) use terms::{Kept, Revocation, Terms};
 pub use terms::{Layer, Purpose, Revoked, TenantSettings, Webhook};
 
-use crate::journal::Committer;
 use crate::ledger::Line;
-use crate::store::{Change, Sealer, Store};
+use crate::store::{Sealer, Store, StoredTenant};
 use crate::{Context, Error, Reason, Result};
 
 /// The layer that lies under every tenant's.
@@ -50,7 +50,8 @@ pub(crate) struct Tenant {
     pub(crate) terms: ArcSwap<Terms>,
     /// Tells that the terms have changed.
     changed: Notify,
-    editing: tokio::sync::Mutex<()>,
+    /// The version of its stored record.
+    editing: tokio::sync::Mutex<u64>,
     /// Held while its ledger is read, so that others wait behind one such read at most.
     pub(crate) reading: tokio::sync::Mutex<()>,
     /// Why the last try of its webhook failed, if it did.
@@ -81,10 +82,7 @@ impl Tenants {
 
     async fn load(&self, name: Arc<str>) -> Result<Arc<Tenant>> {
         let stored = self.store.tenant(&name, Spending::first_day()).await?;
-        let kept = match stored.sealed {
-            Some(sealed) => self.sealer.open_json(name.as_bytes(), sealed)?,
-            None => Kept::default(),
-        };
+        let kept = self.open(&name, stored.sealed)?;
         let entry = self.known.entry(name.clone()).or_try_insert_with(|| {
             let terms = self
                 .terms(&name, kept, None)
@@ -93,7 +91,7 @@ impl Tenants {
                 name,
                 terms: ArcSwap::from_pointee(terms),
                 changed: Notify::new(),
-                editing: Default::default(),
+                editing: stored.version.into(),
                 reading: Default::default(),
                 webhook_failure: Default::default(),
                 last_used: Instant::now().into(),
@@ -119,24 +117,63 @@ impl Tenants {
     pub(crate) async fn edit(
         &self,
         tenant: &Tenant,
-        committer: &Committer,
         line: Line,
-        edit: impl FnOnce(&mut Kept) -> Result<()>,
+        edit: impl Fn(&mut Kept) -> Result<()>,
     ) -> Result<()> {
-        let _alone = tenant.editing.lock().await;
-        let before = tenant.terms.load_full();
-        let mut kept = before.kept.clone();
-        edit(&mut kept)?;
-        let terms = self.terms(&tenant.name, kept, Some(&before))?;
-        let sealed = self.sealer.seal_json(tenant.name.as_bytes(), &terms.kept);
-        committer
-            .commit(
-                Change { tenant: Some((tenant.name.clone(), sealed)), ..Change::of_line(line) },
-                true,
-            )
-            .await?;
-        tenant.set_terms(terms);
-        Ok(())
+        let mut version = tenant.editing.lock().await;
+        loop {
+            let before = tenant.terms.load_full();
+            let mut kept = before.kept.clone();
+            let edited =
+                edit(&mut kept).and_then(|()| self.terms(&tenant.name, kept, Some(&before)));
+            if let Ok(terms) = &edited
+                && self
+                    .store
+                    .replace_tenant(
+                        (&tenant.name, *version),
+                        self.sealer.seal_json(tenant.name.as_bytes(), &terms.kept),
+                        line.clone(),
+                    )
+                    .await?
+            {
+                *version += 1;
+                return edited.map(|terms| tenant.set_terms(terms));
+            }
+            // Another node may have changed it since this one last looked.
+            if !self.follow_record(
+                tenant,
+                &mut version,
+                self.store.tenant(&tenant.name, u64::MAX >> 1).await?,
+            )? {
+                return edited.map(drop);
+            }
+        }
+    }
+
+    fn open(&self, name: &str, sealed: Option<Vec<u8>>) -> Result<Kept> {
+        sealed.map_or_else(
+            || Ok(Kept::default()),
+            |sealed| self.sealer.open_json(name.as_bytes(), sealed),
+        )
+    }
+
+    /// Returns whether `stored` was newer.
+    fn follow_record(
+        &self,
+        tenant: &Tenant,
+        version: &mut u64,
+        stored: StoredTenant,
+    ) -> Result<bool> {
+        if stored.version <= *version {
+            return Ok(false);
+        }
+        tenant.set_terms(self.terms(
+            &tenant.name,
+            self.open(&tenant.name, stored.sealed)?,
+            Some(&tenant.terms.load()),
+        )?);
+        *version = stored.version;
+        Ok(true)
     }
 
     pub(crate) async fn reconfigure(&self, configured: Configured) {
@@ -200,6 +237,7 @@ impl Tenant {
 
     /// Follows a session whose size has gone from `before` to `now`.
     pub(crate) fn note_disk(&self, before: u64, now: u64) {
-        self.disk.fetch_add(now.wrapping_sub(before), Ordering::Relaxed);
+        let follow = |sum: u64| Some((sum + now).saturating_sub(before));
+        self.disk.fetch_update(Ordering::Relaxed, Ordering::Relaxed, follow).ok();
     }
 }

@@ -2,16 +2,18 @@
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use chrono::{DateTime, Datelike, Days, Months, NaiveDate, NaiveTime, Utc};
 use governor::clock::Clock;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use super::{Role, Tenant};
+use crate::cluster::Cluster;
 use crate::ledger;
 use crate::{Error, Reason, Result};
 
@@ -22,6 +24,8 @@ const LATER: Duration = Duration::from_secs(60);
 /// How many of something a tenant has.
 pub(crate) struct Gauge {
     count: AtomicUsize,
+    /// On the other nodes of a cluster.
+    pub(super) elsewhere: AtomicUsize,
     pub(crate) freed: Notify,
 }
 
@@ -30,15 +34,24 @@ pub(crate) struct Place(Arc<Gauge>);
 
 impl Gauge {
     pub(super) fn new(count: usize) -> Arc<Self> {
-        Arc::new(Self { count: count.into(), freed: Notify::new() })
+        Arc::new(Self { count: count.into(), elsewhere: 0.into(), freed: Notify::new() })
     }
 
     pub(crate) fn take(self: &Arc<Self>, limit: Option<usize>) -> Option<Place> {
-        let grow = |count| limit.is_none_or(|limit| count < limit).then_some(count + 1);
+        let elsewhere = self.elsewhere.load(Ordering::Relaxed);
+        let grow = |count| limit.is_none_or(|limit| count + elsewhere < limit).then_some(count + 1);
         self.count
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, grow)
             .ok()
             .map(|_| Place(self.clone()))
+    }
+
+    pub(super) fn own(&self) -> usize {
+        self.count.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set(&self, count: usize) {
+        self.count.store(count, Ordering::Relaxed);
     }
 
     /// Gives back a place that was kept.
@@ -66,18 +79,38 @@ impl Drop for Place {
 pub(super) struct Rate {
     pub(super) per_minute: NonZeroU32,
     limiter: DefaultDirectRateLimiter,
+    pub(super) taken: AtomicU64,
+    /// What other nodes have taken, and this one has yet to count.
+    debt: Mutex<u64>,
 }
 
 impl Rate {
     pub(super) fn new(per_minute: NonZeroU32) -> Self {
-        Self { per_minute, limiter: RateLimiter::direct(Quota::per_minute(per_minute)) }
+        Self {
+            per_minute,
+            limiter: RateLimiter::direct(Quota::per_minute(per_minute)),
+            taken: 0.into(),
+            debt: 0.into(),
+        }
+    }
+
+    pub(super) fn owe(&self, more: u64) {
+        let mut debt = self.debt.lock();
+        *debt = (*debt + more).min(self.per_minute.get().into());
+        while *debt > 0 && self.limiter.check().is_ok() {
+            *debt -= 1;
+        }
     }
 
     fn take(&self, what: &str) -> Result<()> {
-        self.limiter.check().map_err(|until| {
-            let wait = until.wait_time_from(self.limiter.clock().now()) + Duration::from_millis(1);
-            exceeded(format_args!("{} {what} a minute", self.per_minute), wait)
-        })
+        self.owe(0);
+        self.limiter.check().map(|()| _ = self.taken.fetch_add(1, Ordering::Relaxed)).map_err(
+            |until| {
+                let wait =
+                    until.wait_time_from(self.limiter.clock().now()) + Duration::from_millis(1);
+                exceeded(format_args!("{} {what} a minute", self.per_minute), wait)
+            },
+        )
     }
 }
 
@@ -124,6 +157,16 @@ impl Spending {
         Period::Month.around(Utc::now()).0
     }
 
+    /// What this node has spent may not be stored yet.
+    pub(super) fn catch_up(&mut self, stored: &[(u64, u64)]) {
+        for &(day, tokens) in stored {
+            match self.0.iter_mut().find(|(same, _)| *same == day) {
+                Some((_, spent)) => *spent = tokens.max(*spent),
+                None => self.0.push((day, tokens)),
+            }
+        }
+    }
+
     fn since(&self, first: u64) -> u64 {
         self.0.iter().filter(|(day, _)| *day >= first).map(|(_, tokens)| tokens).sum()
     }
@@ -158,9 +201,18 @@ impl Tenant {
 
     pub(crate) fn admit_agent(&self) -> Result<Place> {
         let limit = self.terms.load().settings.max_active_sessions;
-        self.active.take(limit).ok_or_else(|| {
-            exceeded(format_args!("{} active sessions; close one", limit.unwrap_or(0)), SOON)
-        })
+        self.active.take(limit).ok_or_else(|| too_many_active(limit))
+    }
+
+    /// The same for a whole cluster, with `more` that it has not counted yet.
+    pub(crate) async fn check_active(&self, cluster: &Cluster, more: usize) -> Result<()> {
+        let limit = self.terms.load().settings.max_active_sessions;
+        match limit {
+            Some(most) if cluster.count_active(&self.name).await? + more > most => {
+                Err(too_many_active(limit))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn check_work(&self, agent: &str) -> Result<()> {
@@ -205,12 +257,12 @@ impl Tenant {
         }
     }
 
-    /// How much it uses of what its quotas bound.
-    pub(crate) fn in_use(&self) -> Value {
-        let count = |gauge: &Gauge| gauge.count.load(Ordering::Relaxed);
+    /// How much it uses of what its quotas bound. `active` is a cluster's count.
+    pub(crate) fn in_use(&self, active: Option<usize>) -> Value {
+        let count = |gauge: &Gauge| gauge.own() + gauge.elsewhere.load(Ordering::Relaxed);
         let tokens = |period: Period| self.spending.lock().since(period.around(Utc::now()).0);
         json!({
-            "activeSessions": count(&self.active),
+            "activeSessions": active.unwrap_or_else(|| count(&self.active)),
             "sessions": count(&self.stored),
             "connections": count(&self.connections),
             "disk": self.disk.load(Ordering::Relaxed),
@@ -218,6 +270,10 @@ impl Tenant {
             "tokensThisMonth": tokens(Period::Month),
         })
     }
+}
+
+fn too_many_active(limit: Option<usize>) -> Error {
+    exceeded(format_args!("{} active sessions; close one", limit.unwrap_or(0)), SOON)
 }
 
 fn exceeded(quota: std::fmt::Arguments, wait: Duration) -> Error {

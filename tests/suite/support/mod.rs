@@ -2,6 +2,7 @@
 
 mod client;
 mod git;
+mod nodes;
 mod proxy;
 mod registry;
 mod rest;
@@ -16,6 +17,7 @@ pub(crate) use acpgate_tests::Transport::{Http1, Http2, WebSocket};
 pub(crate) use acpgate_tests::{Endpoint, Gateway, Installation, Transport, eventually};
 pub(crate) use client::{Client, reason};
 pub(crate) use git::{COMMIT, GitHost};
+pub(crate) use nodes::{Nodes, Services};
 pub(crate) use proxy::Proxy;
 pub(crate) use registry::{Registry, with_tools};
 pub(crate) use rest::{RestSession, User};

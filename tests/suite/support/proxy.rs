@@ -11,7 +11,8 @@ use super::{Gateway, eventually};
 #[derive(Clone)]
 pub(crate) struct Proxy {
     pub(crate) url: String,
-    upstream: Arc<Mutex<String>>,
+    /// They get connections in turn.
+    upstream: Arc<Mutex<Vec<String>>>,
     /// Each open connection holds a receiver, and obeys the changes after its start.
     orders: watch::Sender<Order>,
 }
@@ -25,14 +26,23 @@ enum Order {
 
 impl Proxy {
     pub(crate) async fn before(gateway: &Gateway) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        Self::at("127.0.0.1", &gateway.url).await
+    }
+
+    pub(crate) async fn at(address: &str, server: &str) -> Self {
+        let listener = TcpListener::bind((address, 0)).await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let proxy = Self { url, upstream: Arc::default(), orders: watch::Sender::new(Order::Cut) };
-        proxy.point_at(gateway);
+        proxy.point_at_all([server.into()]);
         let Self { upstream, orders, .. } = proxy.clone();
         tokio::spawn(async move {
             while let Ok((mut near, _)) = listener.accept().await {
-                let address = upstream.lock().unwrap().clone();
+                let address = {
+                    let all = &mut *upstream.lock().unwrap();
+                    let turn = all.len().min(1);
+                    all.rotate_left(turn);
+                    all.first().cloned().unwrap_or_default()
+                };
                 let Ok(mut far) = TcpStream::connect(address).await else { continue };
                 let mut orders = orders.subscribe();
                 tokio::spawn(async move {
@@ -49,8 +59,12 @@ impl Proxy {
 
     /// With no gateway, it refuses: the port of one that has ended may be anyone's.
     pub(crate) fn point_at<'a>(&self, gateway: impl Into<Option<&'a Gateway>>) {
+        self.point_at_all(gateway.into().map(|gateway| gateway.url.clone()));
+    }
+
+    pub(crate) fn point_at_all(&self, servers: impl IntoIterator<Item = String>) {
         *self.upstream.lock().unwrap() =
-            gateway.into().map(|gateway| gateway.url.replace("http://", "")).unwrap_or_default();
+            servers.into_iter().map(|server| server.replace("http://", "")).collect();
     }
 
     pub(crate) async fn until_connected(&self) {

@@ -20,6 +20,28 @@ impl User {
         }
     }
 
+    pub(crate) fn of(url: &str, agent: &str, token: &str) -> Self {
+        Self {
+            endpoint: Endpoint {
+                url: format!("{url}/agents/{agent}/acp"),
+                token: token.into(),
+                certificate: None,
+            },
+            url: url.into(),
+        }
+    }
+
+    /// The same person, at another address.
+    pub(crate) fn at(&self, url: &str) -> Self {
+        Self {
+            endpoint: Endpoint {
+                url: self.endpoint.url.replace(&self.url, url),
+                ..self.endpoint.clone()
+            },
+            url: url.into(),
+        }
+    }
+
     pub(crate) fn operator(gateway: &Gateway) -> Self {
         Self::new(gateway, "ops", "olga", "operator")
     }
@@ -87,9 +109,16 @@ pub(crate) struct RestSession {
 impl RestSession {
     /// One of ann's.
     pub(crate) async fn create(gateway: &Gateway, setup: Value) -> Self {
-        let user = User::with_token(gateway, gateway.token.clone());
+        Self::create_as(User::with_token(gateway, gateway.token.clone()), setup).await
+    }
+
+    pub(crate) async fn create_as(user: User, setup: Value) -> Self {
         let id = user.must("POST /v1/sessions", setup).await["id"].as_str().unwrap().into();
         Self { user, id }
+    }
+
+    pub(crate) fn at(&self, url: &str) -> Self {
+        Self { user: self.user.at(url), id: self.id.clone() }
     }
 
     /// `line` is a method, and what follows the session's own path.

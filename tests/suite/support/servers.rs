@@ -84,12 +84,16 @@ impl PrivateCa {
         .unwrap();
     }
 
-    /// Puts TLS for `name` before the server at `url`, on the same address. Returns the new URL.
-    pub(crate) async fn secure(&self, name: &str, url: &str) -> String {
+    pub(crate) fn issue(&self, name: &str) -> (rcgen::Certificate, rcgen::KeyPair) {
         let key = rcgen::KeyPair::generate().unwrap();
         // Through a proxy, npm checks an IP address's certificate against `localhost`.
         let names = rcgen::CertificateParams::new([name.into(), "localhost".into()]).unwrap();
-        let certificate = names.signed_by(&key, &self.0).unwrap();
+        (names.signed_by(&key, &self.0).unwrap(), key)
+    }
+
+    /// Puts TLS for `name` before the server at `url`, on the same address. Returns the new URL.
+    pub(crate) async fn secure(&self, name: &str, url: &str) -> String {
+        let (certificate, key) = self.issue(name);
         let config = rustls::ServerConfig::builder_with_provider(
             rustls::crypto::aws_lc_rs::default_provider().into(),
         )

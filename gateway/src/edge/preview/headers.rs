@@ -12,7 +12,8 @@ use crate::auth::{Issuer, is_credential};
 
 const COOKIE: &str = "acpgate-preview";
 /// These are about one connection, or would tell the server of a host that it does not expect.
-const DROPPED: [&str; 9] = [
+const DROPPED: [&str; 10] = [
+    "acpgate-passed-on",
     "connection",
     "keep-alive",
     "te",

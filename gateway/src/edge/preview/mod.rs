@@ -100,16 +100,20 @@ impl Edge {
         let (text, grant) = found.ok_or_else(|| {
             Reason::Unauthorized.because("this preview needs a link that has not expired")
         })?;
-        let principal = grant.bearer(&config.issuers, &self.runtime).await?;
+        let life = grant.pass.time_left();
+        let principal = grant.pass.admit(&config.issuers, &self.runtime).await?;
 
         if Some(text) != linked {
             headers::check_source(request, &origin)?;
         } else if request.method == Method::GET && !http.is_upgrade_req() {
             let moved = Response::empty(StatusCode::SEE_OTHER)
                 .header(header::LOCATION, format!("{}{target}", origin.url))
-                .header(header::SET_COOKIE, headers::cookie(text, grant.time_left(), &origin))
+                .header(header::SET_COOKIE, headers::cookie(text, life, &origin))
                 .header(header::CACHE_CONTROL, "no-store");
             return Ok(moved.into());
+        }
+        if let Some(hop) = self.hop_for(http, &principal, Some(&grant.session)).await? {
+            return Ok(hop);
         }
         let inward = headers::inward(request, &target, grant.port, &config.issuers)?;
         let (port, sandbox) =

@@ -1,6 +1,7 @@
 //! Who gets in: shares, tickets and revocations.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use acpgate_runtime::{Access, Grant, Reason, Result, Revoked};
 use schemars::JsonSchema;
@@ -9,7 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::Call;
 use super::input::{Body, Query};
 use super::output::{Json, List};
-use crate::auth;
+use crate::auth::{self, Pass};
+
+const TICKET_LIFE: Duration = Duration::from_secs(30);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -77,7 +80,10 @@ pub(super) async fn unshare(call: Call<'_>, Query(of): Query<OfIssuer>) -> Resul
 }
 
 pub(super) async fn issue_ticket(call: Call<'_>, (): ()) -> Result<Json<Ticket, 201>> {
-    let (ticket, life) = call.edge.tickets.issue(call.principal.clone())?;
+    // Its socket lasts as long as the token does.
+    let pass = Pass::of(call.principal, Duration::MAX);
+    let life = TICKET_LIFE.min(pass.time_left());
+    let ticket = call.runtime.issue_ticket(&pass, life);
     Ok(Json(Ticket { ticket, expires_in_ms: life.as_millis() as u64 }))
 }
 

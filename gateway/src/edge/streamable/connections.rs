@@ -95,7 +95,10 @@ impl Connections {
         let id = http.get_header(CONNECTION_ID).ok_or_else(|| {
             Reason::InvalidRequest.because("send initialize first, and then its Acp-Connection-Id")
         })?;
-        let found = id.to_str().ok().and_then(|id| Some(self.open.get(&id.parse().ok()?)?.clone()));
+        let found = id
+            .to_str()
+            .ok()
+            .and_then(|id| Some(self.open.get(&id.split('.').next()?.parse().ok()?)?.clone()));
         let named = found
             .filter(|named| {
                 named.connection.caller().is(&principal.caller)

@@ -53,8 +53,10 @@ pub(super) async fn post(
         (Ok(frame), Err(_)) if frame.is_initialize() => {
             let connection = edge.runtime.connect(principal.caller, agent)?;
             connection.initialize(&frame).await.map_or_else(refuse, |answer| {
+                // In a cluster it names its node, so that any other can pass its requests on.
+                let node = edge.runtime.node().map(|node| format!(".{node}")).unwrap_or_default();
                 rpc(StatusCode::OK, answer)
-                    .header(CONNECTION_ID, edge.connections.insert(connection))
+                    .header(CONNECTION_ID, format!("{}{node}", edge.connections.insert(connection)))
             })
         }
         (Ok(_), Err(error)) => return Err(error.into()),

@@ -7,9 +7,11 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, Sleep};
 
+use super::keep::Kept;
 use super::{Acquired, Driver, Inbox, Running};
 use crate::acp::Method;
 use crate::agent::{Agent, Report};
+use crate::journal::State;
 use crate::sandbox::{Claim, Signal};
 use crate::session::machine::Prepared;
 use crate::session::{Command, Event};
@@ -26,6 +28,7 @@ pub(super) enum Wake {
     Prepared(Box<Prepared>),
     Output(Result<()>),
     Signal(Signal),
+    Kept(Box<Kept>),
     Deadline,
     Shutdown,
 }
@@ -44,6 +47,10 @@ impl Driver {
                 _ => pending().await,
             }
         };
+        let kept = async {
+            let Some(keeper) = &mut self.keeper else { return pending().await };
+            Wake::Kept(Box::pin(keeper.next()).await.into())
+        };
         let from_agent = async {
             let Some(running) = &mut self.agent else { return pending().await };
             tokio::select! {
@@ -58,6 +65,7 @@ impl Driver {
             _ = stopped => Wake::Shutdown,
             () = timer => Wake::Deadline,
             Some(command) = inbox.recv() => Wake::Command(command),
+            wake = kept => wake,
             wake = awaited => wake,
             wake = from_agent => wake,
         }
@@ -67,7 +75,12 @@ impl Driver {
         let event = match wake {
             Wake::Command(command) => return Box::pin(self.obey(*command)).await,
             Wake::Acquired(acquired) => match (self.acquiring.take(), *acquired) {
-                (Some((asked, _)), Ok((agent, place))) => self.take_agent(agent, place, asked),
+                (Some((asked, _)), Ok((agent, place))) => {
+                    match Box::pin(self.name_in_lease(&agent)).await {
+                        Ok(()) => self.take_agent(agent, place, asked),
+                        Err(error) => Event::Gone(error),
+                    }
+                }
                 (_, failed) => Event::Gone(failed.err().unwrap_or_else(Error::shutting_down)),
             },
             Wake::Prepared(prepared) => {
@@ -76,6 +89,12 @@ impl Driver {
             }
             Wake::Output(Ok(())) => return self.feed_output(),
             Wake::Output(Err(error)) => Event::Gone(error),
+            Wake::Kept(kept) => return self.on_kept(*kept),
+            Wake::Signal(Signal::Evict { spell })
+                if self.keeper.is_some() && self.machine.state() == State::Idle =>
+            {
+                return self.save_soon(Some(spell));
+            }
             Wake::Signal(Signal::Evict { spell }) => Event::Evict { spell },
             Wake::Signal(Signal::Activity) => Event::Activity,
             Wake::Signal(Signal::Visit) => Event::Visited,
@@ -107,7 +126,9 @@ impl Driver {
             let event = match report {
                 Report::Stdout(lines) => Event::Stdout(lines),
                 Report::Stderr(text) => Event::Stderr(text),
-                Report::Heartbeat { busy } => Event::Heartbeat { busy },
+                Report::Heartbeat { busy } => Event::Heartbeat {
+                    busy: self.keeper.as_ref().is_none_or(|keeper| !keeper.has_worked()) && busy,
+                },
                 Report::OutOfMemory => Event::OutOfMemory,
                 Report::Gone(error) => Event::Gone(error),
             };

@@ -7,11 +7,13 @@ use std::sync::atomic::Ordering;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::{Books, Driver};
+use super::{Books, Driver, Keeper};
 use crate::agent::Agent;
+use crate::cluster::Lease;
 use crate::journal::{Head, State};
+use crate::link::Link;
 use crate::pool::Slot;
-use crate::sandbox::{Folder, Sandbox};
+use crate::sandbox::Sandbox;
 use crate::session::machine::{Checkpoint, Machine};
 use crate::session::memory::Memory;
 use crate::session::{Acl, Event, NewSession, Sessions, Setup};
@@ -35,7 +37,7 @@ impl Driver {
         id: SessionId,
         acl: Arc<Acl>,
         agent: &str,
-        beginning: Beginning,
+        (beginning, lease): (Beginning, Option<Arc<Lease>>),
     ) -> Result<Box<Self>> {
         let spec = all
             .spec(agent)
@@ -49,6 +51,11 @@ impl Driver {
                 memory.credentials =
                     memory.credentials.changed(new.wishes.take_credentials()?, &spec.routes)?;
                 (memory.setup, *memory.wishes) = (new.setup, new.wishes);
+                if let Some(cluster) =
+                    all.cluster.as_ref().filter(|_| terms.settings.max_sessions.is_some())
+                {
+                    tenant.stored.set(cluster.count_stored(&tenant.name).await?.saturating_sub(1));
+                }
                 (new.cwd, Some(tenant.admit_session(agent)?), None)
             }
             Beginning::Stored(orphan) => (String::new(), None, orphan),
@@ -86,6 +93,7 @@ impl Driver {
             preparing: None,
             shown: State::Asleep,
             agent: None,
+            keeper: lease.map(Keeper::new),
             clients: Vec::new(),
             replies: HashMap::new(),
             storing: Vec::new(),
@@ -139,43 +147,49 @@ impl Driver {
     /// Adopts the checkpoint's sandbox, if it names one. Returns what the machine must be told.
     async fn go_on(&mut self, recovery: Option<Recovery>, orphan: Option<Slot>) -> Event<'static> {
         let lost = |reason: Reason, why| Event::NotAdopted(reason.because(why));
-        match (recovery, orphan, self.folder.clone()) {
-            (Some(recovery), Some(slot), Some(folder)) if self.machine.is_ready() => self
-                .adopt(recovery, slot, folder)
-                .await
-                .map_or_else(Event::NotAdopted, |()| Event::Adopted),
-            (_, Some(slot), Some(folder)) => {
-                // It is removed as it is dropped, and keeps the folder from a new sandbox until then.
-                Sandbox::new(&self.all.sandboxes, slot.id, &self.spec, folder, slot).await;
-                lost(
-                    Reason::AgentIncompatible,
-                    "this version of acpgate cannot go on where the last one stopped",
-                )
+        let Some(slot) = orphan else {
+            return match self.machine.is_ready() || self.checkpoint.is_none() {
+                true => lost(Reason::AgentExited, "the agent's sandbox has stopped"),
+                false => Event::Tick,
+            };
+        };
+        let (sandboxes, id, (claim, signals)) = (self.all.sandboxes.clone(), slot.id, self.claim());
+        let lease = self.keeper.as_ref().map(|keeper| &*keeper.lease);
+        let folder = self
+            .folder
+            .clone()
+            .filter(|_| lease.is_none())
+            .unwrap_or_else(|| sandboxes.own_folder(id));
+        let sandbox = sandboxes.take_over(&self.spec, folder, slot, id, (Some(claim), lease)).await;
+        let event = match (recovery, &sandbox) {
+            (_, Err(error)) => Event::NotAdopted(error.clone()),
+            (Some(recovery), Ok(sandbox)) if self.machine.is_ready() => {
+                match self.resume(sandbox, recovery).await {
+                    Ok(link) => {
+                        let agent = Agent::new((sandbox.clone(), link), &self.spec, Instant::now());
+                        self.hold(agent, signals, self.account.tenant.active.take(None), "adopted");
+                        return Event::Adopted;
+                    }
+                    Err(error) => Event::NotAdopted(error),
+                }
             }
-            _ if self.machine.is_ready() || self.checkpoint.is_none() => {
-                lost(Reason::AgentExited, "the agent's sandbox has stopped")
-            }
-            _ => Event::Tick,
-        }
+            // It was starting, or had been stopped and not yet saved.
+            _ if self.checkpoint.is_some() && self.keeper.is_some() => Event::Tick,
+            _ => lost(
+                Reason::AgentIncompatible,
+                "this version of acpgate cannot go on where the last one stopped",
+            ),
+        };
+        // It is removed as it is dropped, and keeps its folder from a new sandbox until then.
+        self.part_with(sandbox).await;
+        event
     }
 
-    async fn adopt(&mut self, mut recovery: Recovery, slot: Slot, folder: Folder) -> Result<()> {
+    async fn resume(&mut self, sandbox: &Sandbox, mut recovery: Recovery) -> Result<Link> {
         for (_, line) in &mut recovery.inputs {
             *line = self.all.sealer.open(&self.summary.id.0, std::mem::take(line))?;
         }
-        let ((claim, signals), id) = (self.claim(), slot.id);
-        let linked = self
-            .all
-            .sandboxes
-            .adopt(&self.spec, folder, slot, id, (Some(claim), &recovery))
-            .await?;
-        self.hold(
-            Agent::new(linked, &self.spec, Instant::now()),
-            signals,
-            self.account.tenant.active.take(None),
-            "adopted",
-        );
-        Ok(())
+        self.all.sandboxes.resume(sandbox, &self.spec, &recovery).await
     }
 }
 

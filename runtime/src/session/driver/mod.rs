@@ -4,6 +4,7 @@
 mod books;
 mod command;
 mod feed;
+mod keep;
 mod load;
 mod perform;
 mod persist;
@@ -14,6 +15,7 @@ use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use serde_json::Value;
@@ -22,11 +24,13 @@ use tokio::time::{Instant, sleep};
 
 use books::Books;
 use feed::Wake;
+use keep::Keeper;
 pub(super) use load::Beginning;
 
 use super::machine::{Action, Checkpoint, Event, Machine, Prepared, Request, Response, Ticket};
 use super::{Acl, Command, Errand, LINGER, Sessions};
 use crate::agent::Agent;
+use crate::cluster::Lease;
 use crate::connection::{Outbox, Reply};
 use crate::journal::State;
 use crate::ledger::Line;
@@ -38,6 +42,9 @@ use crate::{Account, Error, Reason, Result, SessionId};
 
 /// The audit's name for a deletion.
 pub(crate) const DELETE: &str = "session.delete";
+
+/// When some node tries again to go on with a session that this one could not open.
+const RETRY_UNREADABLE: Duration = Duration::from_secs(5);
 
 type Inbox = mpsc::Receiver<Box<Command>>;
 /// An agent, with its place among the tenant's active sessions.
@@ -66,6 +73,8 @@ pub(super) struct Driver {
     /// The one that its handles show.
     shown: State,
     agent: Option<Box<Running>>,
+    /// Set in a cluster.
+    keeper: Option<Box<Keeper>>,
     clients: Vec<Arc<Outbox>>,
     replies: HashMap<Ticket, Reply>,
     /// The errands that wait for the next commit, and those that wait for the session's erasure.
@@ -89,17 +98,32 @@ impl Driver {
         id: SessionId,
         acl: Arc<Acl>,
         agent: String,
-        beginning: Beginning,
+        (beginning, lease): (Beginning, Option<Arc<Lease>>),
         mut inbox: Inbox,
     ) {
-        let (last_word, is_unreadable) =
-            match Box::pin(Self::begin(all.clone(), id, acl, &agent, beginning)).await {
-                Ok(mut driver) => match driver.serve(&mut inbox).await {
-                    Some(error) => (error, false),
-                    None => return,
-                },
-                Err(error) => (error, true),
-            };
+        let begun =
+            Box::pin(Self::begin(all.clone(), id, acl, &agent, (beginning, lease.clone()))).await;
+        let is_unreadable = begun.is_err();
+        let last_word = match begun {
+            Ok(mut driver) => driver.serve(&mut inbox).await,
+            Err(error) => Some(error),
+        };
+        if let Some(last_word) = last_word {
+            Box::pin(Self::refuse_the_rest(&all, id, last_word, is_unreadable, inbox)).await;
+        }
+        if let Some(lease) = lease {
+            Box::pin(lease.release(if is_unreadable { RETRY_UNREADABLE } else { Duration::ZERO }))
+                .await;
+        }
+    }
+
+    async fn refuse_the_rest(
+        all: &Sessions,
+        id: SessionId,
+        last_word: Error,
+        is_unreadable: bool,
+        mut inbox: Inbox,
+    ) {
         all.live.remove(&id);
         // Whoever has just been given a handle must still learn why the session cannot be opened.
         if !is_unreadable {
@@ -140,7 +164,7 @@ impl Driver {
         let mut is_last = false;
         loop {
             match self.take_step().await {
-                Ok(()) if is_last => return Some(self.end(Error::shutting_down())),
+                Ok(()) if is_last => return Some(Box::pin(self.finish()).await),
                 Ok(()) if self.machine.is_gone() => {
                     return Some(self.end(Error::session_not_found()));
                 }
@@ -187,6 +211,7 @@ impl Driver {
                 self.is_behind = false;
                 self.publish();
                 self.storing.drain(..).for_each(|waiter| drop(waiter.send(Ok(()))));
+                self.let_go().await?;
                 self.perform(step.actions).await
             }
         }
@@ -228,6 +253,17 @@ impl Driver {
         Error::shutting_down()
     }
 
+    /// Stops for good, once its files are safe.
+    async fn finish(&mut self) -> Error {
+        let error = self.end(Error::shutting_down());
+        if let Some(keeper) = self.keeper.as_mut().filter(|keeper| keeper.is_parting()) {
+            let kept = keeper.next().await;
+            self.on_kept(kept);
+            self.take_step().await.ok();
+        }
+        error
+    }
+
     fn fail_all(&mut self, error: &Error) {
         for (_, reply) in self.replies.drain() {
             reply.send(Response::Error(error.clone()));
@@ -250,6 +286,7 @@ impl Driver {
         let is_unused = |_: &_, _: &_| inbox.sender_strong_count() == 1 && inbox.is_empty();
         self.machine.state() == State::Asleep
             && !self.is_behind
+            && self.keeper.as_ref().is_none_or(|keeper| !keeper.is_parting())
             && self.all.live.remove_if(&self.summary.id, is_unused).is_some()
     }
 }

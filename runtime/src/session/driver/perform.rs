@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
-use super::Driver;
+use super::{Acquired, Driver};
 use crate::agent::Agent;
 use crate::connection::Outbox;
+use crate::sandbox::Files;
 use crate::session::machine::Action;
 use crate::session::{Response, Sessions};
-use crate::{Reason, Result};
+use crate::{Error, Reason, Result};
 
 impl Driver {
     pub(super) async fn perform(&mut self, actions: Vec<Action>) -> Result<()> {
@@ -36,19 +37,7 @@ impl Driver {
                 }
                 Action::Acquire => {
                     self.follow_terms();
-                    let (pool, spec, folder) =
-                        (self.all.pool.clone(), self.machine.spec().clone(), self.folder.clone());
-                    let tenant = self.account.tenant.clone();
-                    let acquiring = async move {
-                        if !spec.serves(&tenant.name) {
-                            return Err(
-                                Reason::Forbidden.because("this agent now serves another tenant")
-                            );
-                        }
-                        let place = pool.admit_tenant(&tenant).await?;
-                        Ok((pool.acquire(spec, tenant.name.clone(), folder).await?, place))
-                    };
-                    self.acquiring = Some((Instant::now(), Box::pin(acquiring)));
+                    self.acquiring = Some((Instant::now(), self.acquire().boxed()));
                 }
                 Action::Prepare(preparation) => {
                     let sandbox =
@@ -59,6 +48,7 @@ impl Driver {
                 }
                 Action::Stop => Box::pin(self.stop()).await,
                 Action::Erase(tickets) => {
+                    Box::pin(self.give_up_files()).await?;
                     Box::pin(self.all.erase(id, Vec::from_iter(self.books.deletion.take())))
                         .await?;
                     self.erasing.drain(..).for_each(|waiter| drop(waiter.send(Ok(()))));
@@ -67,14 +57,47 @@ impl Driver {
                     }
                 }
                 Action::Send(line) => self.with_agent(|_, agent| agent.link.send_input(&line)),
-                Action::Busy => self.with_agent(|all, agent| all.pool.busy(agent)),
+                Action::Busy => {
+                    self.keeper.iter_mut().for_each(|keeper| keeper.on_busy());
+                    self.with_agent(|all, agent| all.pool.busy(agent));
+                }
                 Action::Idle { spell, reserved_until } => {
                     let ttl = self.spec.lifecycle.idle_ttl;
                     self.with_agent(|all, agent| all.pool.idle(agent, spell, reserved_until, ttl));
+                    self.save_soon(None);
                 }
             }
         }
         Ok(())
+    }
+
+    fn acquire(&self) -> impl Future<Output = Acquired> + use<> {
+        let (all, spec, tenant) =
+            (self.all.clone(), self.machine.spec().clone(), self.account.tenant.clone());
+        let parted = self.keeper.as_ref().map(|keeper| keeper.parted.clone());
+        let files = self.folder.clone().map(|folder| {
+            self.keeper
+                .as_ref()
+                .map_or(Files::Here(folder), |keeper| Files::Saved(keeper.lease.clone()))
+        });
+        async move {
+            if !spec.serves(&tenant.name) {
+                return Err(Reason::Forbidden.because("this agent now serves another tenant"));
+            }
+            if let Some(parted) = parted {
+                let saved = timeout(spec.lifecycle.start_timeout, parted.cancelled()).await;
+                saved.map_err(|_| {
+                    Error::at_capacity(
+                        "the files of the session's last sandbox have not been saved yet",
+                    )
+                })?;
+            }
+            let place = all.pool.admit_tenant(&tenant).await?;
+            if let Some(cluster) = &all.cluster {
+                tenant.check_active(cluster, 1).await?;
+            }
+            Ok((all.pool.clone().acquire(spec, tenant.name.clone(), files).await?, place))
+        }
     }
 
     pub(super) fn attach(&mut self, outbox: &Arc<Outbox>) {
@@ -96,6 +119,13 @@ impl Driver {
         (self.acquiring, self.preparing) = (None, None);
         if let Some(running) = self.agent.take() {
             tracing::info!(session = %self.summary.id, "a session's agent is stopped");
+            if self.keeper.is_some() && self.machine.exists() {
+                self.all.pool.dismiss(&running.agent);
+                let sandbox = running.agent.sandbox.clone();
+                drop(running);
+                return self.part_with(Ok(sandbox)).await;
+            }
+            self.give_up_files().await.ok();
             self.all.pool.release(running.agent).await;
             self.measure_soon();
         }

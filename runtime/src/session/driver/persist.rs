@@ -47,7 +47,9 @@ impl Driver {
     /// Takes over the agent's folder once the session has been created. Returns whether it has.
     fn keep_folder(&mut self) -> Result<bool> {
         if let Some(running) = self.agent.as_ref().filter(|_| self.machine.exists()) {
-            running.agent.sandbox.folder.keep()?;
+            if self.keeper.is_none() {
+                running.agent.sandbox.folder.keep()?;
+            }
             self.folder = Some(running.agent.sandbox.folder.clone());
         }
         Ok(self.folder.is_some())

@@ -49,10 +49,8 @@ pub(super) async fn run(
             let commit = steps.run("cloning the repository", clone, false, USUAL_TIMEOUT).await?;
             base_commit =
                 Some(commit.chars().take_while(char::is_ascii_hexdigit).take(64).collect());
-            let mark = spec.own_program.iter().map(String::as_str).chain(["workspace", "mark"]);
-            steps
-                .run("noting the start of the workspace", mark.collect(), true, USUAL_TIMEOUT)
-                .await?;
+            let mark = spec.own_command(&["workspace", "mark"]);
+            steps.run("noting the start of the workspace", mark, true, USUAL_TIMEOUT).await?;
         }
         if let Some((command, millis)) = setup.as_ref().map(|setup| setup.parts()) {
             let limit = millis

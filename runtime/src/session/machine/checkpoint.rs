@@ -16,8 +16,8 @@ use super::turn::{Cut, Turn};
 use super::{Machine, Phase, Response};
 use crate::acp::schema::{Notice, NoticeSeverity};
 use crate::acp::{Frame, Update};
-use crate::journal::{self, Head, Kind, Page, Sender};
-use crate::{Error, Reason};
+use crate::journal::{self, Head, Kind, Page, Sender, State};
+use crate::{Error, Reason, ledger};
 
 /// The default is that of a session that is asleep.
 #[derive(Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -58,6 +58,15 @@ impl Checkpoint {
     pub(crate) fn of_open_turn(head: Head) -> Self {
         let turn = head.open_turn.map(|seq| SavedTurn { seq, ..SavedTurn::default() });
         Self { turn, ..Self::default() }
+    }
+
+    pub(crate) fn state(&self) -> State {
+        match (&self.agent, &self.turn) {
+            (None, _) => State::Starting,
+            (Some(_), None) => State::Idle,
+            (Some(agent), Some(_)) if agent.questions.is_empty() => State::Running,
+            (Some(_), Some(_)) => State::Waiting,
+        }
     }
 
     /// The first entry at or after `seq` that [`Machine::recall`] needs.
@@ -153,6 +162,24 @@ impl Machine {
         self.timers
             .set(Timer::CancelGrace, self.is_cut().then(|| self.now + lifecycle.cancel_grace));
         self.follow_policy();
+    }
+
+    /// `saved_at` is the time of the snapshot that the session goes on from, if it has one.
+    pub(super) fn on_files_lost(&mut self, error: &Error, saved_at: Option<u64>) {
+        let rest = match saved_at {
+            Some(at) => format!(
+                "Its files and its agent's memory are as they were at {}; what came after is lost",
+                ledger::rfc3339(at)
+            ),
+            None => "It had no snapshot yet, so its files and its agent's memory are lost".into(),
+        };
+        if saved_at.is_none() {
+            (self.memory.base_commit, self.memory.is_set_up, self.step.save) = (None, false, true);
+        }
+        let text =
+            format!("The session's files could not be saved, because {}. {rest}.", error.message);
+        self.log(&text);
+        self.record(Kind::Notice, journal::json(&Notice::new(NoticeSeverity::Error, text)));
     }
 
     pub(super) fn on_not_adopted(&mut self, error: &Error) {

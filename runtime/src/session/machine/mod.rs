@@ -180,6 +180,7 @@ impl Machine {
             Event::Visited => self.reserve_anew(),
             Event::Adopted => self.on_adopted(),
             Event::NotAdopted(error) => self.on_not_adopted(&error),
+            Event::FilesLost(error, saved_at) => self.on_files_lost(&error, saved_at),
             Event::Gone(error) => self.lose_agent(error),
             Event::Stdout(lines) => self.on_stdout(lines),
             Event::Stderr(text) => {

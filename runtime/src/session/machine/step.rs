@@ -3,24 +3,27 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::de::IgnoredAny;
 use serde_json::Value;
 use tokio::time::Instant;
 
+use serde::{Deserialize, Serialize};
+
 use super::prepare::{Preparation, Prepared};
-use crate::Error;
-use crate::acp::{Frame, Method, write};
+use crate::acp::{Frame, Method, schema, write};
 use crate::journal::{Head, Kind, Page, Sender, Span};
 use crate::session::Setup;
 use crate::session::account::Credentials;
 use crate::settings::AgentSpec;
 use crate::store::TurnResult;
+use crate::{Error, Reason};
 
 /// Names one request of one client.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize, Serialize)]
 pub(crate) struct Ticket(pub(crate) u64);
 
 /// What a client asks of a session. Each gets exactly one response.
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub(crate) enum Request {
     /// The first request of a new session, or that request again.
     Create,
@@ -46,7 +49,7 @@ pub(crate) enum Request {
 }
 
 /// Which entries a client gets before the response to its load.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub(crate) enum Replay {
     Nothing,
     All,
@@ -79,6 +82,8 @@ pub(crate) enum Event<'a> {
     Adopted,
     /// The agent of the checkpoint is not.
     NotAdopted(Error),
+    /// The last sandbox has gone without a snapshot. The one before was made at this time.
+    FilesLost(Error, Option<u64>),
     /// The agent could not be had, has died, or must be stopped.
     Gone(Error),
     Stdout(&'a [u8]),
@@ -171,7 +176,18 @@ impl Response {
     }
 
     pub(crate) fn into_outcome(self) -> crate::Result<()> {
-        if let Self::Error(error) = self { Err(error) } else { Ok(()) }
+        let relayed = |error: schema::Error| {
+            let data = error.data.unwrap_or_default();
+            let error = Reason::deserialize(&data["reason"])
+                .unwrap_or(Reason::Internal)
+                .because(error.message);
+            Error { retry_after: data["retryAfterMs"].as_u64().map(Duration::from_millis), ..error }
+        };
+        match self {
+            Self::Result(_) => Ok(()),
+            Self::Error(error) => Err(error),
+            Self::Agent(frame) => frame.result::<IgnoredAny>().map(drop).map_err(relayed),
+        }
     }
 
     /// Reads what [`Self::to_line`] wrote.

@@ -79,7 +79,9 @@ CREATE TABLE grants (
 CREATE INDEX grants_by_subject ON grants (subject, issuer);
 
 -- A tenant's overrides, secrets and revocations, encrypted.
-CREATE TABLE tenants (name TEXT PRIMARY KEY, sealed BLOB NOT NULL) STRICT;
+CREATE TABLE tenants (name TEXT PRIMARY KEY, sealed BLOB NOT NULL, version INTEGER NOT NULL) STRICT;
+
+CREATE TABLE used_tickets (id BLOB PRIMARY KEY, ends_at INTEGER NOT NULL) STRICT;
 
 CREATE TABLE ledger (
     id      INTEGER PRIMARY KEY,

@@ -166,6 +166,21 @@ impl Store for Sqlite {
         on_thread(&self.reader, move |db| tenants::tenant(db, &name, first_day)).await
     }
 
+    async fn replace_tenant(
+        &self,
+        (name, version): (&str, u64),
+        sealed: Vec<u8>,
+        line: Line,
+    ) -> Result<bool> {
+        let name = name.to_owned();
+        on_thread(&self.writer, move |db| tenants::replace(db, (&name, version), &sealed, &line))
+            .await
+    }
+
+    async fn use_ticket(&self, id: [u8; 16], ends_at: u64) -> Result<bool> {
+        on_thread(&self.writer, move |db| tenants::use_ticket(db, id, ends_at)).await
+    }
+
     async fn tenant_names(&self, after: &str, limit: usize) -> Result<Vec<String>> {
         let after = after.to_owned();
         on_thread(&self.reporter, move |db| tenants::names(db, &after, limit)).await

@@ -69,7 +69,7 @@ fn apply(db: &Connection, change: &Change, max_log: u64) -> Result<()> {
         )?;
     }
     apply_checkpoint(db, change)?;
-    super::tenants::apply(db, change)?;
+    change.lines.iter().try_for_each(|line| super::tenants::add_line(db, line))?;
     change.deliveries.iter().try_for_each(|delivery| super::deliveries::add(db, delivery))?;
     if let Some(grants) = &change.grants {
         db.prepare_cached("DELETE FROM grants WHERE session = ?")?.execute([session])?;
@@ -97,7 +97,6 @@ fn apply(db: &Connection, change: &Change, max_log: u64) -> Result<()> {
 
 fn apply_checkpoint(db: &Connection, change: &Change) -> Result<()> {
     let session = change.session.0;
-    let mut inputs_taken = change.inputs_taken;
     if let Some(Checkpoint { state, sandbox, seq }) = &change.checkpoint {
         match state {
             Some(state) => db
@@ -108,11 +107,8 @@ fn apply_checkpoint(db: &Connection, change: &Change) -> Result<()> {
                 .execute(params![session, sandbox.map(|id| id.0), seq, change.link_offset, state])?,
             None => db.prepare_cached("DELETE FROM checkpoints WHERE session = ?")?.execute([session])?,
         };
-        if sandbox.is_none() {
-            inputs_taken = Some(i64::MAX as u64);
-        }
     }
-    if let Some(number) = inputs_taken {
+    if let Some(number) = change.dropped_inputs() {
         db.prepare_cached("DELETE FROM inputs WHERE session = ? AND number <= ?")?
             .execute(params![session, number])?;
     }
@@ -209,10 +205,7 @@ pub(super) fn grants(db: &Connection, id: SessionId) -> Result<Vec<Grant>> {
     db.prepare_cached(
         "SELECT issuer, subject, may_drive FROM grants WHERE session = ? ORDER BY rowid",
     )?
-    .query_map([id.0], |row| {
-        let access = if row.get(2)? { Access::Drive } else { Access::View };
-        Ok(Grant { issuer: row.get(0)?, subject: row.get(1)?, access })
-    })?
+    .query_map([id.0], |row| Ok(Grant::stored(row.get(0)?, row.get(1)?, row.get(2)?)))?
     .collect()
 }
 

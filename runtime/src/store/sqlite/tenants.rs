@@ -4,29 +4,48 @@ use rusqlite::{Connection, OptionalExtension, Result, params};
 
 use crate::SessionId;
 use crate::ledger::{self, Book, Line, TokenSums};
-use crate::store::{Change, LineQuery, StoredTenant};
+use crate::store::{LineQuery, StoredTenant};
 
-pub(super) fn apply(db: &Connection, change: &Change) -> Result<()> {
-    if let Some((name, sealed)) = &change.tenant {
-        db.prepare_cached("REPLACE INTO tenants VALUES (?, ?)")?.execute(params![name, sealed])?;
-    }
-    for Line { book, at, tenant, issuer, subject, session, tokens, body } in &change.lines {
-        db.prepare_cached("INSERT INTO ledger VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)")?.execute(
-            params![*book as u8, at, tenant, issuer, subject, session.map(|id| id.0), tokens, body],
-        )?;
-        if *tokens > 0 {
-            db.prepare_cached("INSERT INTO spending VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET tokens = tokens + ?3")?
-                .execute(params![tenant, ledger::day_of(*at), tokens])?;
-        }
+pub(super) fn add_line(db: &Connection, line: &Line) -> Result<()> {
+    let Line { book, at, tenant, issuer, subject, session, tokens, body } = line;
+    db.prepare_cached("INSERT INTO ledger VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)")?.execute(
+        params![*book as u8, at, tenant, issuer, subject, session.map(|id| id.0), tokens, body],
+    )?;
+    if *tokens > 0 {
+        db.prepare_cached("INSERT INTO spending VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET tokens = tokens + ?3")?
+            .execute(params![tenant, ledger::day_of(*at), tokens])?;
     }
     Ok(())
 }
 
+pub(super) fn replace(
+    db: &mut Connection,
+    (name, version): (&str, u64),
+    sealed: &[u8],
+    line: &Line,
+) -> Result<bool> {
+    let both = db.transaction()?;
+    let replace = "INSERT INTO tenants VALUES (?1, ?2, ?3 + 1) ON CONFLICT DO UPDATE SET sealed = ?2, version = ?3 + 1 WHERE version = ?3";
+    if both.execute(replace, params![name, sealed, version])? == 0 {
+        return Ok(false);
+    }
+    add_line(&both, line).and_then(|()| both.commit()).map(|()| true)
+}
+
+pub(super) fn use_ticket(db: &Connection, id: [u8; 16], ends_at: u64) -> Result<bool> {
+    db.prepare_cached("DELETE FROM used_tickets WHERE ends_at < ?")?.execute([ledger::now()])?;
+    Ok(db
+        .prepare_cached("INSERT OR IGNORE INTO used_tickets VALUES (?, ?)")?
+        .execute(params![id, ends_at])?
+        > 0)
+}
+
 pub(super) fn tenant(db: &Connection, name: &str, first_day: u64) -> Result<StoredTenant> {
-    let sealed = db
-        .prepare_cached("SELECT sealed FROM tenants WHERE name = ?")?
-        .query_one([name], |row| row.get(0))
-        .optional()?;
+    let (sealed, version) = db
+        .prepare_cached("SELECT sealed, version FROM tenants WHERE name = ?")?
+        .query_one([name], |row| row.try_into())
+        .optional()?
+        .unwrap_or_default();
     let (sessions, disk) = db
         .prepare_cached("SELECT count(*), coalesce(sum(disk), 0) FROM sessions WHERE tenant = ?")?
         .query_one([name], |row| row.try_into())?;
@@ -36,18 +55,18 @@ pub(super) fn tenant(db: &Connection, name: &str, first_day: u64) -> Result<Stor
         )?
         .query_map(params![name, first_day], |row| row.try_into())?
         .collect::<Result<_>>()?;
-    Ok(StoredTenant { sealed, sessions, disk, tokens_by_day })
+    Ok(StoredTenant { sealed, version, sessions, disk, tokens_by_day })
 }
 
 pub(super) fn tokens(db: &Connection, id: SessionId, turn: Option<u64>) -> Result<TokenSums> {
-    db.prepare_cached(
-        "SELECT total(body ->> 'inputTokens'), total(body ->> 'outputTokens'), total(body ->> 'cacheReadTokens'), total(body ->> 'cacheWriteTokens')
-         FROM ledger WHERE session = ?1 AND book = ?2 AND (?3 IS NULL OR body ->> 'turn' = ?3)",
-    )?
-    .query_one(params![id.0, Book::Usage as u8, turn], |row| {
-        let sum = |at| row.get::<_, f64>(at).map(|sum| sum as u64);
-        Ok(TokenSums { input_tokens: sum(0)?, output_tokens: sum(1)?, cache_read_tokens: sum(2)?, cache_write_tokens: sum(3)? })
-    })
+    let mut calls =
+        db.prepare_cached("SELECT body FROM ledger WHERE session = ? AND book = ? AND tokens > 0")?;
+    Ok(TokenSums::of(
+        calls
+            .query_map(params![id.0, Book::Usage as u8], |row| row.get(0))?
+            .collect::<Result<_>>()?,
+        turn,
+    ))
 }
 
 pub(super) fn names(db: &Connection, after: &str, limit: usize) -> Result<Vec<String>> {
