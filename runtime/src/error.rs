@@ -91,6 +91,10 @@ impl Error {
         Reason::SessionNotFound.because("no such session")
     }
 
+    pub(crate) fn session_has_moved() -> Self {
+        Self::at_capacity("the session has moved to another node")
+    }
+
     pub fn shutting_down() -> Self {
         Reason::ShuttingDown
             .because("the gateway is shutting down")

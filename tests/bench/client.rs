@@ -13,19 +13,27 @@ static TEXT: LazyLock<Finder> = LazyLock::new(|| Finder::new(r#""text":""#));
 
 pub(crate) struct Client {
     wire: Wire,
-    session: Option<String>,
+    pub(crate) session: Option<String>,
     requests: u64,
 }
 
 impl Client {
     pub(crate) async fn open(server: &Server) -> Result<Self> {
-        let mut client = Self { wire: server.open().await?, session: None, requests: 0 };
+        Self::on(server.open().await?, None).await
+    }
+
+    /// With that session, or else a new one.
+    pub(crate) async fn on(wire: Wire, mut session: Option<String>) -> Result<Self> {
+        let mut client = Self { wire, session: None, requests: 0 };
         client.send("initialize", json!({ "protocolVersion": 1 })).await?;
         client.response().await?;
-        client.send("session/new", json!({ "cwd": "/", "mcpServers": [] })).await?;
-        client.session =
-            Some(client.response().await?["sessionId"].as_str().context("no session id")?.into());
-        Ok(client)
+        if session.is_none() {
+            client.send("session/new", json!({ "cwd": "/", "mcpServers": [] })).await?;
+            session = Some(
+                client.response().await?["sessionId"].as_str().context("no session id")?.into(),
+            );
+        }
+        Ok(Self { session, ..client })
     }
 
     pub(crate) async fn send(&mut self, method: &str, mut params: Value) -> Result<()> {

@@ -2,6 +2,7 @@
 //! `docs/performance.md` describes each row.
 
 mod client;
+mod cluster;
 mod flood;
 mod real;
 mod rows;
@@ -29,6 +30,9 @@ struct Options {
     /// Run only these servers
     #[arg(long, value_delimiter = ',')]
     servers: Vec<Contender>,
+    /// TOML to lay over the configuration of the cluster's nodes, such as the Kubernetes backend
+    #[arg(long, default_value = "")]
+    node_settings: String,
     /// Be the official Rust server, on this port
     #[arg(long, hide = true)]
     official: Option<u16>,
@@ -82,6 +86,9 @@ async fn run(options: Options) -> Result<()> {
     }
     if trials.contains(&Trial::Workspace) {
         workspace::print_table(options.rounds).await?;
+    }
+    if trials.contains(&Trial::Cluster) {
+        cluster::print_table(options.rounds, &options.node_settings).await?;
     }
     if trials.contains(&Trial::Real) {
         real::print_table(options.rounds).await?;

@@ -31,6 +31,8 @@ pub(crate) enum Trial {
     Real,
     /// Upload, diff and download, in a table of their own
     Workspace,
+    /// Two nodes with PostgreSQL, in a table of their own
+    Cluster,
 }
 
 pub(crate) type Figures = Vec<(&'static str, f64)>;
@@ -63,9 +65,15 @@ impl Trial {
                 )])
             }
             (Self::Flood, AcpgateWs) => flood::run(&start(Setup::default()).await?).await,
-            (Self::Model | Self::Cold | Self::Flood | Self::Real | Self::Workspace, _) => {
-                Ok(Vec::new())
-            }
+            (
+                Self::Model
+                | Self::Cold
+                | Self::Flood
+                | Self::Real
+                | Self::Workspace
+                | Self::Cluster,
+                _,
+            ) => Ok(Vec::new()),
         }
     }
 }
@@ -102,7 +110,7 @@ async fn one_session(server: &Server) -> Result<Figures> {
     Ok(figures)
 }
 
-async fn flat_out(clients: &mut [Client], each: usize) -> Result<f64> {
+pub(crate) async fn flat_out(clients: &mut [Client], each: usize) -> Result<f64> {
     let (start, total) = (Instant::now(), clients.len() * each);
     clients
         .iter_mut()
@@ -113,10 +121,21 @@ async fn flat_out(clients: &mut [Client], each: usize) -> Result<f64> {
     Ok(total as f64 / start.elapsed().as_secs_f64() / 1e3)
 }
 
+/// Each streams 50 chunks a second.
+pub(crate) async fn paced(clients: &mut [Client], each: usize) -> Result<()> {
+    const GAP_MICROS: u64 = 20_000;
+    let count = clients.len() as u64;
+    let streams = clients.iter_mut().zip(0..).map(async |(client, index)| {
+        // Real sessions do not stream in step.
+        sleep(Duration::from_micros(GAP_MICROS * index / count)).await;
+        client.stream(each, GAP_MICROS).await
+    });
+    streams.collect::<FuturesUnordered<_>>().try_collect().await
+}
+
 async fn many_sessions(server: &Server) -> Result<Figures> {
     const SESSIONS: usize = 100;
     const PACED_CHUNKS: usize = 250;
-    const GAP_MICROS: u64 = 20_000;
     let open = async |_| {
         let mut client = Client::open(server).await?;
         client.stream(20, 0).await.map(|()| client)
@@ -140,12 +159,7 @@ async fn many_sessions(server: &Server) -> Result<Figures> {
     );
 
     let before = [&server.pids, &shims].map(|pids| usage::cpu_micros(pids));
-    let paced = clients.iter_mut().zip(0..).map(async |(client, index)| {
-        // Real sessions do not stream in step.
-        sleep(Duration::from_micros(GAP_MICROS * index / SESSIONS as u64)).await;
-        client.stream(PACED_CHUNKS, GAP_MICROS).await
-    });
-    paced.collect::<FuturesUnordered<_>>().try_collect::<()>().await?;
+    paced(&mut clients, PACED_CHUNKS).await?;
     let per_chunk =
         |pids, before| (usage::cpu_micros(pids) - before) / (SESSIONS * PACED_CHUNKS) as f64;
     let (own, of_shims) = (per_chunk(&server.pids, before[0]), per_chunk(&shims, before[1]));

@@ -33,6 +33,11 @@ impl Postgres {
         self.folder.path().join(name)
     }
 
+    /// That of the server's first process.
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().expect("it runs").id()
+    }
+
     pub fn url(&self) -> String {
         format!(
             "postgres://postgres@{}/postgres?sslmode=disable",

@@ -42,6 +42,8 @@ async fn clients_at_other_nodes_follow_answer_and_cancel_a_session_until_it_is_t
         assert_eq!(bob.numbers(), Vec::from_iter(0..20000));
     }
     assert_eq!(cluster.at(2).all("/v1/sessions?").await[0]["state"], "idle");
+    session.must("POST /shares", json!({ "subject": "bob", "access": "drive" })).await;
+    eventually("bob may drive", async || bob.prompt(&session.id, "say yes").await.is_ok()).await;
     session.must("DELETE /shares/bob", Value::Null).await;
     session.turn("say after").await;
     assert_eq!(reason(&bob.load(&session.id).await), "session_not_found");
@@ -182,7 +184,7 @@ async fn a_session_that_slept_or_was_killed_by_a_cancel_wakes_on_another_node_wi
         "blue\nred\none\ntwo1\n"
     );
     assert_has(session.text("GET /diff", "").await, "+one");
-    cluster.services.until_saved(&session.id).await;
+    cluster.services.save_turn(&session, "write a three").await;
     eventually("only its last snapshot is kept", async || {
         cluster.services.snapshots_of(&session.id) == 1
     })
@@ -197,8 +199,8 @@ async fn a_restart_of_postgresql_that_outlasts_the_leases_delays_a_turn_and_lose
     let mut client = cluster.at(1).connect().await;
     let turn = client.start_turn(&session.id, "stream 3000 1000").await;
     cluster.services.postgres.stop();
-    assert_eq!(cluster.at(0).status("GET /readyz").await, 503);
-    tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+    eventually("it is not ready", async || cluster.at(0).status("GET /readyz").await == 503).await;
+    tokio::time::sleep(std::time::Duration::from_secs(2)).await;
     cluster.services.postgres.start(&[]).await;
 
     assert_eq!(client.stop_reason(turn).await.unwrap(), "end_turn");
@@ -242,8 +244,7 @@ async fn while_s3_is_down_no_sandbox_is_given_up() {
 async fn when_a_machine_dies_its_sessions_go_on_from_their_snapshots_and_say_what_was_lost() {
     let mut cluster = Nodes::start(&["cluster.lease = '4s'"]).await;
     let session = cluster.session_at(0).await;
-    session.turn("write a saved").await;
-    cluster.services.until_saved(&session.id).await;
+    cluster.services.save_turn(&session, "write a saved").await;
     let turn = session.must("POST /prompts", json!({ "text": "write a lost\nwait" })).await;
     eventually("it has written", async || session.text("GET /files/a", "").await.contains("lost"))
         .await;
@@ -306,4 +307,73 @@ async fn the_database_is_reached_over_tls_whose_certificate_is_checked() {
     .unwrap();
     let _gateway = node.start().await;
     assert_eq!(services.postgres.ask("SELECT bool_and(ssl) FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name LIKE 'acpgate%'"), "t");
+}
+
+#[tokio::test]
+async fn a_snapshot_leaves_mounts_alone_and_survives_a_killed_container_and_an_older_database() {
+    let (services, shared) = (Services::start().await, tempfile::tempdir().unwrap());
+    sh(shared.path(), "chmod 777 .; echo old >note; chmod 666 note");
+    let mounts = format!(
+        "agents.scripted.mounts = [{{ source = {:?}, target = '/agent' }}, {{ source = {1:?}, target = '/home/agent/own/skills' }},
+            {{ source = {1:?}, target = '/workspace/shared', writable = true }}]",
+        acpgate_tests::scripted_agent(),
+        shared.path(),
+    );
+    let gateway = services.node(&[&mounts]).start().await;
+    let session = RestSession::create(&gateway, json!({})).await;
+    services.save_turn(&session, "write a 1").await;
+    let older = services.lease(&session.id, "snapshot");
+
+    let turn = session.must("POST /prompts", json!({ "text": "write a 2\nwait" })).await;
+    eventually("it has written", async || session.text("GET /files/a", "").await == "200 12").await;
+    docker(&["kill", &format!("acpgate-{}", gateway.sandboxes()[0])]);
+    assert_eq!(session.until_rest(&turn).await["error"]["reason"], "agent_exited");
+    until_asleep(&gateway).await;
+
+    sh(shared.path(), "printf new >note");
+    services.postgres.ask(&format!("UPDATE leases SET snapshot = '{older}'"));
+    assert_eq!(session.turn("read a\nread shared/note").await["text"], "12new");
+}
+
+#[tokio::test]
+async fn a_tenants_idle_session_gives_way_once_it_is_saved() {
+    let cluster =
+        Nodes::start(&["tenants.acme.max_active_sessions = 2\nlifecycle.reuse_grace = '1ms'"])
+            .await;
+    let (first, _) = (cluster.session_at(0).await, cluster.session_at(1).await);
+    first.turn("write a kept").await;
+    cluster.session_at(0).await;
+    assert_eq!(first.turn("read a").await["text"], "kept");
+}
+
+#[tokio::test]
+async fn a_node_that_cannot_renew_its_lease_lets_no_model_call_out_until_it_can() {
+    let (mut services, (calls, mut called)) =
+        (Services::start().await, tokio::sync::mpsc::channel(8));
+    let model = serve(
+        axum::Router::new().fallback(async move || calls.try_send(()).map(|()| "answer").unwrap()),
+    )
+    .await;
+    let settings = format!(
+        "cluster.lease = '2s'\n[agents.scripted]\nenv.MODEL_URL = '{{model_url}}'\napi = 'anthropic'\napi_key.env = 'PATH'\nbase_url = '{model}'"
+    );
+    let gateway = services.node(&[&settings]).start().await;
+    let session = RestSession::create(&gateway, json!({})).await;
+    let turn = session.must("POST /prompts", json!({ "text": "await go\ntime-model 1 100" })).await;
+    services.postgres.stop();
+    let http = gateway.endpoint("").http(Http1);
+    eventually("it is not ready", async || {
+        http.get(format!("{}/readyz", gateway.url)).send().await.unwrap().status() == 503
+    })
+    .await;
+
+    std::fs::write(
+        gateway.path("data/folders").join(&gateway.sandboxes()[0]).join("workspace/go"),
+        "",
+    )
+    .unwrap();
+    assert!(tokio::time::timeout(std::time::Duration::from_secs(2), called.recv()).await.is_err());
+    services.postgres.start(&[]).await;
+    assert_eq!(session.until_rest(&turn).await["stopReason"], "end_turn");
+    called.try_recv().unwrap();
 }

@@ -23,13 +23,16 @@ sandboxNamespace: ""
 # An agent starts only once its pod is seen to be cut off. With false, on a cluster that enforces no
 # NetworkPolicy, agents reach whatever a pod can.
 requireIsolation: true
-# Part of a Pod, for every sandbox, as in { spec: { runtimeClassName: gvisor } }.
+# Part of a Pod, for every sandbox, as in { spec: { nodeSelector: { pool: agents } } }.
 podTemplate: {}
 
 # The gateway's configuration file, as YAML. What the chart sets wins. For example:
 #   agents:
 #     claude: { preset: claude, api_key: { env: ANTHROPIC_API_KEY }, warm: 2 }
 config: {}
+
+# On a cluster with IPv6 pods, "[::]".
+bindAddress: 0.0.0.0
 
 # The API server's own address, for a cluster where its Service cannot be reached.
 apiServer:
@@ -38,7 +41,7 @@ apiServer:
 
 # For the gateways' pods.
 resources:
-  requests: { cpu: 250m, memory: 256Mi }
+  requests: { cpu: 250m, memory: 256Mi, ephemeral-storage: 2Gi }
 env: []
 envFrom: []
 extraVolumes: []

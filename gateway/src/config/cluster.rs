@@ -1,6 +1,6 @@
 //! The `[cluster]` and `[sandbox.kubernetes]` tables.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ pub(super) struct ClusterTable {
     database_url: Secret,
     database_ca_file: Option<PathBuf>,
     snapshots: Url,
-    listen: Option<SocketAddr>,
+    listen: SocketAddr,
     advertise: Option<Text>,
     secret: Secret,
     #[serde(default, with = "humantime_serde")]
@@ -77,7 +77,7 @@ impl ClusterTable {
         source: &Source,
     ) -> Result<ClusterConfig> {
         let error = |key| move |problem: anyhow::Error| source.error(&["cluster", key], problem);
-        let listen = self.listen.unwrap_or((Ipv4Addr::LOCALHOST, 7070).into());
+        let listen = self.listen;
         let advertise = self
             .advertise
             .as_ref()
@@ -88,6 +88,8 @@ impl ClusterTable {
             return Err(error("listen")(anyhow!(
                 "the other nodes cannot call that address, so set cluster.advertise"
             )));
+        } else if listen.ip().is_loopback() && advertise.is_some() {
+            return Err(error("listen")(anyhow!("no other machine can call a loopback address")));
         } else if !matches!(self.snapshots.scheme(), "s3" | "file") {
             return Err(error("snapshots")(anyhow!(
                 "give s3://BUCKET/PREFIX, or file:///PATH on a shared disk"

@@ -39,7 +39,7 @@ impl Edge {
         let route = match (session, node) {
             _ if http.get_header(PASSED_ON).is_some() => Route::Here,
             (Some(session), _) => self.runtime.route_to_session(&principal.caller, session).await?,
-            (None, Some(node)) => self.runtime.route_to_node(node).await,
+            (None, Some(node)) => self.runtime.route_to_node(node).await?,
             (None, None) => Route::Here,
         };
         Ok(if let Route::There(node, stream) = route {

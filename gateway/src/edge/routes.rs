@@ -103,8 +103,13 @@ impl Edge {
         let (route, [first, second]) = found?;
         if self.runtime.node().is_some() {
             let session = Some(&*first).filter(|_| matches!(route, Route::Rest(operation) if operation.path.starts_with("/v1/sessions/")));
-            if let Some(hop) = Box::pin(self.hop_for(http, &principal, session)).await? {
-                return Ok(hop);
+            match Box::pin(self.hop_for(http, &principal, session)).await {
+                Ok(Some(hop)) => return Ok(hop),
+                Ok(None) => {}
+                // No other node will count it.
+                Err(error) => {
+                    return Err(principal.caller.pace().await.err().unwrap_or(error).into());
+                }
             }
         }
         // A message on a connection is counted there, since its refusal must come on a stream.

@@ -67,8 +67,9 @@ impl ProxyHttp for Proxy {
         session: &mut Session,
         call: &mut Self::CTX,
     ) -> pingora::Result<bool> {
-        let rules = self.live.load().egress.clone();
         let origin = origin(session).clone();
+        origin.until_leased().await;
+        let rules = self.live.load().egress.clone();
         let to = rules.passage(&origin, session.req_header()).await.map_err(refusal)?;
         origin.note_activity();
         let call = call.insert(Call {

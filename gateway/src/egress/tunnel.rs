@@ -54,6 +54,7 @@ async fn open(target: &[u8], origin: &Occupancy, rules: &Rules) -> Result<TcpStr
     let (host, port) = place
         .filter(|_| target.len() < 300)
         .ok_or_else(|| Reason::InvalidRequest.because("that is no host and port"))?;
+    origin.until_leased().await;
     let way = rules.admit(origin, &host, port).await?;
     way.open().await.map_err(|error| {
         Reason::Unreachable.because(format!("{host}:{port} cannot be reached: {error}"))

@@ -14,7 +14,7 @@ mod upload;
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, ErrorKind, Write};
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use acpgate_runtime::{HOME, WORKSPACE};
@@ -62,13 +62,11 @@ pub(crate) enum Job {
     Save {
         #[arg(long)]
         unless: String,
-        #[arg(long)]
-        home_only: bool,
+        mounts: Vec<PathBuf>,
     },
     /// Unpack the snapshot on stdin
     Restore {
-        #[arg(long)]
-        home_only: bool,
+        mounts: Vec<PathBuf>,
     },
     Read {
         path: String,
@@ -127,11 +125,11 @@ fn perform(job: Job) -> Result<()> {
             base.compare(&mut tree, |path, old, new| patch::write(&mut out, path, old, new))?
         }
         Job::Changes => manifest::pack_changes(&mut tree, &manifest::read(input)?, &mut out)?,
-        Job::Save { unless, home_only } => {
-            let (stamp, size) = snapshot::save(&mut out, &unless, home_only)?;
+        Job::Save { unless, mounts } => {
+            let (stamp, size) = snapshot::save(&mut out, &unless, &mounts)?;
             eprintln!("{stamp} {size}");
         }
-        Job::Restore { home_only } => snapshot::restore(input, home_only)?,
+        Job::Restore { mounts } => snapshot::restore(input, &mounts)?,
         Job::Read { path } => files::read(&tree, path.as_ref(), &mut out)?,
         Job::List { path, after, limit } => {
             serde_json::to_writer(&mut out, &files::list(&tree, path.as_ref(), &after, limit)?)?

@@ -18,14 +18,21 @@ use super::{BUFFER, upload};
 /// Their names in the archive, and their places.
 const PARTS: [(&str, &str); 2] = [("home", HOME), ("workspace", WORKSPACE)];
 
-fn parts(is_home_only: bool) -> &'static [(&'static str, &'static str)] {
-    &PARTS[..if is_home_only { 1 } else { 2 }]
+/// What lies in `mounts` is not the session's, and is neither saved nor restored.
+fn is_own(path: &Path, mounts: &[PathBuf]) -> bool {
+    !mounts.iter().any(|mount| path.starts_with(mount))
+}
+
+fn parts(mounts: &[PathBuf]) -> impl Iterator<Item = (&'static str, &'static Path)> {
+    PARTS
+        .into_iter()
+        .map(|(name, place)| (name, Path::new(place)))
+        .filter(|(_, place)| is_own(place, mounts))
 }
 
 /// Writes nothing if the files still have the stamp `known`. Returns their stamp and their size.
-pub(super) fn save(out: impl Write, known: &str, is_home_only: bool) -> Result<(String, u64)> {
-    let (stamp, size) =
-        survey(parts(is_home_only).iter().map(|(_, place)| place.into()).collect())?;
+pub(super) fn save(out: impl Write, known: &str, mounts: &[PathBuf]) -> Result<(String, u64)> {
+    let (stamp, size) = survey(mounts)?;
     if stamp == known {
         return Ok((stamp, size));
     }
@@ -34,9 +41,9 @@ pub(super) fn save(out: impl Write, known: &str, is_home_only: bool) -> Result<(
     let mut packed = zstd::Encoder::new(out, 1)?;
     packed.include_checksum(true)?;
     let mut archive = archive::Writer::new(BufWriter::with_capacity(BUFFER, &mut packed));
-    for (name, place) in parts(is_home_only) {
-        let mut tree = Tree::open(Path::new(place))?;
-        for found in tree.walk(Sight::Whole) {
+    for (name, place) in parts(mounts) {
+        let (mut tree, mounts) = (Tree::open(place)?, mounts.to_vec());
+        for found in tree.walk_if(Sight::Whole, move |path| is_own(path, &mounts)) {
             let (path, kind) = found?;
             tree.open_as(&path, kind)?
                 .map_or(Ok(()), |node| archive.add(&Path::new(name).join(path), &node))?;
@@ -48,7 +55,8 @@ pub(super) fn save(out: impl Write, known: &str, is_home_only: bool) -> Result<(
 }
 
 /// It also opens to their owner what an agent has closed, since that could not be saved.
-fn survey(mut folders: Vec<PathBuf>) -> io::Result<(String, u64)> {
+fn survey(mounts: &[PathBuf]) -> io::Result<(String, u64)> {
+    let mut folders = Vec::from_iter(parts(mounts).map(|(_, place)| place.to_owned()));
     let (mut hash, mut size) = (Context::new(&SHA256), 0);
     let open = |path: &Path, mode: u32, needed: u32| {
         if mode & needed == needed {
@@ -65,8 +73,10 @@ fn survey(mut folders: Vec<PathBuf>) -> io::Result<(String, u64)> {
         else {
             continue;
         };
-        for (path, about) in
-            entries.flatten().filter_map(|entry| Some((entry.path(), entry.metadata().ok()?)))
+        for (path, about) in entries
+            .flatten()
+            .filter_map(|entry| Some((entry.path(), entry.metadata().ok()?)))
+            .filter(|(path, _)| is_own(path, mounts))
         {
             hash.update(path.as_os_str().as_bytes());
             hash.update(
@@ -85,18 +95,15 @@ fn survey(mut folders: Vec<PathBuf>) -> io::Result<(String, u64)> {
     Ok((hex::encode(hash.finish()), size))
 }
 
-pub(super) fn restore(input: impl BufRead, is_home_only: bool) -> Result<()> {
-    let trees =
-        parts(is_home_only).iter().map(|(name, place)| Ok((name, Tree::open(Path::new(place))?)));
+pub(super) fn restore(input: impl BufRead, mounts: &[PathBuf]) -> Result<()> {
+    let trees = parts(mounts).map(|(name, place)| Ok((name, place, Tree::open(place)?)));
     let mut trees = trees.collect::<Result<Vec<_>>>()?;
-    archive::read(
-        BufReader::with_capacity(BUFFER, zstd::Decoder::with_buffer(input)?),
-        u64::MAX,
-        |path, item: Item, _| {
-            let found = trees
-                .iter_mut()
-                .find_map(|(name, tree)| Some((tree, path.strip_prefix(name).ok()?)));
-            found.map_or(Ok(()), |(tree, path)| upload::stage(tree, path, item))
-        },
-    )
+    let unpacked = BufReader::with_capacity(BUFFER, zstd::Decoder::with_buffer(input)?);
+    archive::read(unpacked, u64::MAX, |path, item: Item, _| {
+        let found = trees.iter_mut().find_map(|(name, place, tree)| {
+            let path = path.strip_prefix(name).ok()?;
+            is_own(&place.join(path), mounts).then_some((tree, path))
+        });
+        found.map_or(Ok(()), |(tree, path)| upload::stage(tree, path, item))
+    })
 }

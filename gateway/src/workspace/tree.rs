@@ -106,12 +106,22 @@ impl Tree {
         &self,
         sight: Sight,
     ) -> impl Iterator<Item = Result<(PathBuf, FileType)>> + use<> {
+        self.walk_if::<fn(&Path) -> bool>(sight, |_| true)
+    }
+
+    /// The same, without entering what is not `wanted`. That is given whole paths.
+    pub(crate) fn walk_if<F: Fn(&Path) -> bool + Send + Sync + 'static>(
+        &self,
+        sight: Sight,
+        wanted: F,
+    ) -> impl Iterator<Item = Result<(PathBuf, FileType)>> + use<F> {
         let (root, mut walk) = (self.root.clone(), self.rules(sight));
         walk.sort_by_file_path(|a, b| a.as_os_str().cmp(b.as_os_str())).filter_entry(
             move |entry| {
                 let name = entry.file_name().as_bytes();
                 !name.starts_with(UNFINISHED.as_bytes())
                     && (sight == Sight::Whole || name != b".git")
+                    && wanted(entry.path())
             },
         );
         walk.build().filter_map(move |entry| match entry {

@@ -15,9 +15,14 @@ const BEATS_PER_LEASE: u32 = 10;
 /// Nudges that come closer together than this share a beat.
 const MIN_PAUSE: Duration = Duration::from_millis(10);
 
-/// This process has bound `address`, so a node that had it is dead. Its leases are kept, since its
-/// sandboxes may be on this machine.
-pub(super) async fn join(db: &Database, address: &str, lease: Duration) -> Result<()> {
+/// This process has bound `address`, so a node that had it is dead. It `inherits` that one's leases if
+/// no other node could reach their sandboxes, and otherwise frees them.
+pub(super) async fn join(
+    db: &Database,
+    address: &str,
+    lease: Duration,
+    inherits: bool,
+) -> Result<()> {
     let (node, address) = (db.node, address.to_owned());
     let joining = [
         sql!(
@@ -28,13 +33,14 @@ pub(super) async fn join(db: &Database, address: &str, lease: Duration) -> Resul
         ),
         sql!("INSERT INTO commits VALUES ($1, 0) ON CONFLICT DO NOTHING", node),
         sql!(
-            "UPDATE leases SET node = $1 WHERE node IN (SELECT id FROM nodes WHERE address = $2)",
+            "UPDATE leases SET node = $1 WHERE $3 AND node IN (SELECT id FROM nodes WHERE address = $2)",
             node,
-            address
+            address,
+            inherits
         ),
         sql!("DELETE FROM nodes WHERE address = $2 AND id <> $1", node, address),
     ];
-    db.transaction(&joining).await.map(drop)
+    db.transaction(joining).await.map(drop)
 }
 
 /// What each other node has published at its last beat.
@@ -51,7 +57,7 @@ impl Cluster {
         let beating = async {
             let (mut steady_since, mut last) = (Instant::now(), Instant::now());
             loop {
-                let usage = own.borrow().clone();
+                let (usage, sent) = (own.borrow().clone(), Instant::now());
                 match self.beat(&db, usage).await {
                     Ok((published, lapsed)) => {
                         // After an outage of the database, the others get a whole lease to come back too.
@@ -59,6 +65,7 @@ impl Cluster {
                             steady_since = Instant::now();
                         }
                         last = Instant::now();
+                        self.renewed.send_replace(sent);
                         for node in
                             lapsed.into_iter().filter(|_| steady_since.elapsed() > self.lease)
                         {
@@ -93,6 +100,18 @@ impl Cluster {
         let others = || rows.iter().filter(|row| row.field::<NodeId>("id") != self.node());
         let lapsed = others().filter(|row| row.field("has_lapsed")).map(|row| row.field("id"));
         Ok((others().map(|row| (row.field("id"), row.field("usage"))).collect(), lapsed.collect()))
+    }
+
+    /// Whether no other node can have taken this one's sessions, now or within the next beat.
+    pub(crate) fn is_leased(&self) -> bool {
+        self.renewed.borrow().elapsed() < self.lease - self.lease / BEATS_PER_LEASE
+    }
+
+    pub(crate) async fn until_leased(&self) {
+        let mut renewals = self.renewed.subscribe();
+        while !self.is_leased() {
+            renewals.changed().await.ok();
+        }
     }
 
     /// Frees all of this node's leases.

@@ -19,13 +19,14 @@ use std::time::Duration;
 use rustls::pki_types::CertificateDer;
 use secrecy::SecretString;
 use tokio::sync::{Mutex, Notify, watch};
+use tokio::time::Instant;
 use url::Url;
 
 pub(crate) use identity::{Identity, PodCredential};
 pub(crate) use lease::{Claim, Lease};
 pub(crate) use membership::Published;
 pub use network::NodeStream;
-pub(crate) use network::Traffic;
+pub(crate) use network::{Traffic, watch_over};
 use snapshots::Snapshots;
 
 use crate::store::postgres::Database;
@@ -57,16 +58,20 @@ pub(crate) struct Cluster {
     snapshots: Snapshots,
     /// With their addresses, as of the last beat.
     members: watch::Sender<HashMap<NodeId, String>>,
+    /// When the last beat that succeeded was sent.
+    renewed: watch::Sender<Instant>,
     nudged: Arc<Notify>,
     turnstiles: Box<[Mutex<()>]>,
 }
 
 impl Cluster {
-    pub(crate) async fn join(settings: &ClusterSettings) -> Result<Arc<Self>> {
+    /// See [`membership::join`].
+    pub(crate) async fn join(settings: &ClusterSettings, inherits: bool) -> Result<Arc<Self>> {
         let (listener, address) = network::listen(settings).await?;
         let snapshots = Snapshots::open(settings)?;
         let db = Database::open(&settings.database_url, &settings.roots).await?;
-        membership::join(&db, &address, settings.lease).await?;
+        let renewed = watch::Sender::new(Instant::now());
+        membership::join(&db, &address, settings.lease, inherits).await?;
         tracing::info!(node = %db.node, address, "joined the cluster");
         Ok(Arc::new(Self {
             members: watch::Sender::new([(db.node, address)].into()),
@@ -75,6 +80,7 @@ impl Cluster {
             identity: Identity::new(&settings.secret),
             listener,
             snapshots,
+            renewed,
             nudged: Arc::default(),
             turnstiles: (0..TURNSTILES).map(|_| Mutex::new(())).collect(),
         }))
@@ -85,8 +91,8 @@ impl Cluster {
     }
 
     /// Until when a request waits for a session to have an owner that answers.
-    pub(crate) fn takeover_deadline(&self) -> tokio::time::Instant {
-        tokio::time::Instant::now() + 2 * self.lease + Duration::from_secs(5)
+    pub(crate) fn takeover_deadline(&self) -> Instant {
+        Instant::now() + 2 * self.lease + Duration::from_secs(5)
     }
 
     /// One node does what needs doing only once. For a moment two may, or none.

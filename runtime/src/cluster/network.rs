@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::net::sockopt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
@@ -13,6 +14,7 @@ use super::{Cluster, ClusterSettings, Identity};
 use crate::{Context, NodeId, Reason, Result};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
+const SILENCE: Duration = Duration::from_secs(10);
 /// How many may be in their handshake. More wait in the kernel's backlog.
 const MAX_UNKNOWN: usize = 1024;
 
@@ -41,13 +43,21 @@ pub(super) async fn listen(settings: &ClusterSettings) -> Result<(TcpListener, S
     Ok((listener, address))
 }
 
+/// Lets the kernel find out that the other machine has gone.
+pub(crate) fn watch_over(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    sockopt::set_socket_keepalive(stream, true)?;
+    sockopt::set_tcp_keepidle(stream, SILENCE)?;
+    Ok(sockopt::set_tcp_keepintvl(stream, SILENCE)?)
+}
+
 impl Cluster {
     /// Unset if `node` is no member.
     pub(crate) async fn dial(&self, node: NodeId, traffic: Traffic) -> Result<Option<NodeStream>> {
         let Some(address) = self.address_of(node).await? else { return Ok(None) };
         let dialling = async {
             let stream = TcpStream::connect(&address).await?;
-            stream.set_nodelay(true)?;
+            watch_over(&stream)?;
             let mut stream = self.identity.connector.connect(Identity::node_name(), stream).await?;
             stream.write_u8(traffic as u8).await?;
             io::Result::Ok(Some(stream.into()))
@@ -73,7 +83,7 @@ impl Cluster {
             let (acceptor, serve) = (self.identity.acceptor.clone(), serve.clone());
             tokio::spawn(async move {
                 let greeting = async {
-                    stream.set_nodelay(true)?;
+                    watch_over(&stream)?;
                     let mut stream = acceptor.accept(stream).await?;
                     let traffic = if stream.read_u8().await? == Traffic::Http as u8 {
                         Traffic::Http

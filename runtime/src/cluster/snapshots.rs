@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{StreamExt, TryStreamExt, future};
+use futures_util::{Stream, StreamExt, TryStreamExt, future};
 use object_store::aws::AmazonS3Builder;
 use object_store::buffered::BufWriter;
 use object_store::local::LocalFileSystem;
@@ -14,7 +14,7 @@ use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{Certificate, ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
 use tokio::io::AsyncWriteExt;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use super::{ClusterSettings, Lease};
@@ -22,7 +22,7 @@ use crate::link::errand::{Printed, Process, Transcript};
 use crate::settings::AgentSpec;
 use crate::store::postgres::{Fields, sql};
 use crate::tail::excerpt;
-use crate::{Context, Error, Occupancy, Reason, Result, ledger};
+use crate::{Context, Error, Occupancy, Reason, Result, WORKSPACE, ledger};
 
 /// Each holds up to three parts in memory.
 const UPLOADS_AT_ONCE: usize = 16;
@@ -48,6 +48,21 @@ pub(super) struct Saved {
 impl Saved {
     pub(super) fn new(at: Option<u64>) -> Self {
         Self { at, stamp: String::new(), tries: 0 }
+    }
+}
+
+/// One that is dropped with its writer is aborted, since the store would keep its parts.
+struct Upload<'a> {
+    writer: Option<BufWriter>,
+    size: u64,
+    place: Option<SemaphorePermit<'a>>,
+}
+
+impl Drop for Upload<'_> {
+    fn drop(&mut self) {
+        if let Some(mut writer) = self.writer.take() {
+            tokio::spawn(async move { writer.abort().await });
+        }
     }
 }
 
@@ -107,18 +122,16 @@ impl Lease {
         self.saved.lock().tries += 1;
         let key = Path::from(format!("{}/{:016x}-{tries:08x}.tar.zst", self.session, self.epoch));
         let mut process = run(sandbox, spec, &["save", "--unless", &stamp]).await?;
+        let writer =
+            BufWriter::with_capacity(self.cluster.snapshots.store.clone(), key.clone(), PART);
         let mut upload =
-            BufWriter::with_capacity(self.cluster.snapshots.store.clone(), key.clone(), PART)
-                .with_max_concurrency(2);
+            Upload { writer: Some(writer.with_max_concurrency(2)), size: 0, place: None };
         let copied = timeout(MAX_TIME, self.copy(&mut process, &mut upload, max_size)).await;
-        let (said, is_new) = match copied.unwrap_or_else(|_| Err(failed("it took too long"))) {
-            Ok(copied) => copied,
-            Err(error) => return (upload.abort().await.ok(), Err(error)).1,
-        };
+        let said = copied.unwrap_or_else(|_| Err(failed("it took too long")))?;
         let (stamp, size) =
             said.trim().split_once(' ').ok_or_else(|| failed("it gave no stamp"))?;
-        if is_new {
-            upload.shutdown().await.or_fail(Reason::StoreFailed, UNAVAILABLE)?;
+        if let Some(mut writer) = upload.writer.take_if(|_| upload.size > 0) {
+            writer.shutdown().await.or_fail(Reason::StoreFailed, UNAVAILABLE)?;
             let publish = "UPDATE leases SET snapshot = $3, saved_at = $4 WHERE session = $1 AND node = $2 RETURNING 1";
             self.write(sql!(publish, self.session, self.cluster.node(), key.to_string(), began))
                 .await?;
@@ -130,27 +143,29 @@ impl Lease {
         Ok(size.parse().unwrap_or(0).min(max_size))
     }
 
-    /// Returns what the sandbox has said beside the snapshot, and whether there was one.
-    async fn copy(
-        &self,
+    /// Returns what the sandbox has said beside the snapshot.
+    async fn copy<'a>(
+        &'a self,
         process: &mut Process,
-        upload: &mut BufWriter,
+        upload: &mut Upload<'a>,
         max_size: u64,
-    ) -> Result<(String, bool)> {
-        let (mut said, mut size, mut place) = (Transcript::default(), 0, None);
+    ) -> Result<String> {
+        let (mut said, writer) =
+            (Transcript::default(), upload.writer.as_mut().expect("it has only begun"));
         loop {
-            match process.output.next().await? {
+            let printed = timeout(SILENCE, process.output.next()).await;
+            match printed.map_err(|_| failed("it fell silent"))?? {
                 Printed::Stdout(piece) => {
-                    size += piece.len() as u64;
-                    if size > max_size {
+                    upload.size += piece.len() as u64;
+                    if upload.size > max_size {
                         return Err(failed("the files are too large"));
-                    } else if size > PART as u64 / 8 && place.is_none() {
-                        place = self.cluster.snapshots.uploads.acquire().await.ok();
+                    } else if upload.size > PART as u64 / 8 && upload.place.is_none() {
+                        upload.place = self.cluster.snapshots.uploads.acquire().await.ok();
                     }
-                    upload.put(piece).await.or_fail(Reason::StoreFailed, UNAVAILABLE)?;
+                    writer.put(piece).await.or_fail(Reason::StoreFailed, UNAVAILABLE)?;
                 }
                 Printed::Stderr(text) => said.stderr.push(&text),
-                Printed::Exited(0) => return Ok((said.into_texts().1, size > 0)),
+                Printed::Exited(0) => return Ok(said.into_texts().1),
                 Printed::Exited(_) => return Err(failed(&said.into_texts().1)),
             }
         }
@@ -173,8 +188,19 @@ impl Lease {
                 .with_detail(error)
                 .retry_after(Duration::from_secs(5))
         };
-        let mut pieces =
-            self.cluster.snapshots.store.get(&key.into()).await.map_err(unavailable)?.into_stream();
+        let store = &self.cluster.snapshots.store;
+        let found = match store.get(&key.into()).await {
+            // The database has been restored to an earlier time than the bucket.
+            Err(object_store::Error::NotFound { .. }) => {
+                let keys: Vec<_> = self.keys().try_collect().await.map_err(unavailable)?;
+                let missing = || {
+                    Reason::StoreFailed.because("the session's snapshot is missing from the bucket")
+                };
+                store.get(keys.iter().max().ok_or_else(missing)?).await
+            }
+            found => found,
+        };
+        let mut pieces = found.map_err(unavailable)?.into_stream();
         let (Process { input, output, .. }, mut said) =
             (&mut run(sandbox, spec, &["restore"]).await?, Transcript::default());
         let feeding = async {
@@ -196,12 +222,19 @@ impl Lease {
         self.erase_before(None).await
     }
 
+    fn keys(&self) -> impl Stream<Item = object_store::Result<Path>> + use<> {
+        self.cluster
+            .snapshots
+            .store
+            .list(Some(&self.session.to_string().into()))
+            .map_ok(|object| object.location)
+    }
+
     async fn erase_before(&self, kept: Option<&Path>) -> Result<()> {
         let (store, kept) = (&self.cluster.snapshots.store, kept.cloned());
-        let all =
-            store.list(Some(&self.session.to_string().into())).map_ok(|object| object.location);
-        let old =
-            all.try_filter(move |key| future::ready(kept.as_ref().is_none_or(|kept| key < kept)));
+        let old = self
+            .keys()
+            .try_filter(move |key| future::ready(kept.as_ref().is_none_or(|kept| key < kept)));
         store
             .delete_stream(old.boxed())
             .map_ok(drop)
@@ -212,11 +245,9 @@ impl Lease {
 }
 
 async fn run(sandbox: &Occupancy, spec: &AgentSpec, words: &[&str]) -> Result<Process> {
-    let home_only = spec.workspace.as_ref().map(|_| "--home-only");
-    sandbox
-        .standby
-        .run(spec.own_command(&[&["workspace"], words, home_only.as_slice()].concat()), true)
-        .await
+    let mounts = spec.mounts.iter().filter_map(|mount| mount.target.to_str());
+    let mounts = Vec::from_iter(mounts.chain(spec.workspace.as_ref().map(|_| WORKSPACE)));
+    sandbox.standby.run(spec.own_command(&[&["workspace"], words, &mounts].concat()), true).await
 }
 
 fn failed(why: &str) -> Error {

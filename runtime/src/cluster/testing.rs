@@ -20,6 +20,8 @@ pub(crate) async fn database_url(folder: &Path) -> SecretString {
 
 pub(crate) async fn member(folder: &Path) -> Database {
     let db = Database::open(&database_url(folder).await, &[]).await.unwrap();
-    super::membership::join(&db, &db.node.to_string(), Duration::from_secs(60)).await.unwrap();
+    super::membership::join(&db, &db.node.to_string(), Duration::from_secs(60), true)
+        .await
+        .unwrap();
     db
 }

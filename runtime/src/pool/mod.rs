@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout};
@@ -19,12 +20,13 @@ use stock::Stock;
 
 use crate::acp::schema::InitializeResponse;
 use crate::agent::Agent;
+use crate::cluster::Cluster;
 use crate::id::SandboxId;
 use crate::install::Installer;
 use crate::sandbox::{Files, Occupancy, Sandboxes, Signal};
 use crate::settings::AgentSpec;
 use crate::tenant::{Place, Tenant};
-use crate::{Error, Result};
+use crate::{Error, Reason, Result};
 
 /// How often spare agents are checked and idle ones expired.
 const TICK: Duration = Duration::from_millis(250);
@@ -121,13 +123,21 @@ impl Pool {
     }
 
     /// A place among the tenant's active sessions. Its own idle ones give way, once unreserved.
-    pub(crate) async fn admit_tenant(&self, tenant: &Tenant) -> Result<Place> {
+    pub(crate) async fn admit_tenant(
+        &self,
+        tenant: &Tenant,
+        cluster: Option<&Cluster>,
+    ) -> Result<Place> {
         let deadline = Instant::now() + self.capacity_wait;
         loop {
             let freed = tenant.active.freed.notified();
-            let refusal = match tenant.admit_agent() {
-                Ok(place) => return Ok(place),
-                Err(refusal) => refusal,
+            let counted = OptionFuture::from(
+                cluster.map(|cluster| Box::pin(tenant.check_active(cluster, 1))),
+            )
+            .await;
+            let refusal = match counted.transpose().and_then(|_| tenant.admit_agent()) {
+                Err(refusal) if refusal.reason != Reason::StoreFailed => refusal,
+                outcome => return outcome,
             };
             let is_own = |occupancy: &Occupancy| {
                 occupancy.account().is_ok_and(|account| account.owner.tenant == tenant.name)

@@ -98,7 +98,9 @@ impl Runtime {
         lock.try_lock().map_err(in_use)?;
 
         let (settings, requests) = cluster.unzip();
-        let cluster = OptionFuture::from(settings.as_ref().map(Cluster::join)).await.transpose()?;
+        let inherits = backend.kind != Some(BackendKind::Kubernetes);
+        let joining = settings.as_ref().map(|settings| Cluster::join(settings, inherits));
+        let cluster = OptionFuture::from(joining).await.transpose()?;
         let store: Arc<dyn Store> = match &cluster {
             Some(cluster) => Arc::new(Postgres::new(cluster.db.clone(), limits.log.as_u64())),
             None => Arc::new(Sqlite::open(&data_dir.join("store.db"), limits.log.as_u64())?),
@@ -248,12 +250,21 @@ impl Runtime {
         Reason::AgentNotFound.because(format!("{problem}; choose one of {}", names.join(", ")))
     }
 
-    /// Succeeds if the store and the backend answer, and the runtime is not stopping.
+    /// Succeeds if the store and the backend answer, and the runtime is not stopping. A short outage of
+    /// what all nodes share must not take them all off the balancer.
     pub async fn check_ready(&self) -> Result<()> {
-        if self.sessions.stop.is_cancelled() || self.is_draining.load(Ordering::Relaxed) {
-            return Err(Error::shutting_down());
+        let Sessions { stop, cluster, store, sandboxes, .. } = &*self.sessions;
+        match cluster {
+            _ if stop.is_cancelled() || self.is_draining.load(Ordering::Relaxed) => {
+                Err(Error::shutting_down())
+            }
+            Some(cluster) if !cluster.is_leased() => {
+                Err(Reason::StoreFailed.because("this node cannot renew its lease"))
+            }
+            Some(_) if sandboxes.are_remote() => Ok(()),
+            Some(_) => sandboxes.ping().await,
+            None => tokio::try_join!(store.ping(), sandboxes.ping()).map(drop),
         }
-        tokio::try_join!(self.sessions.store.ping(), self.sessions.sandboxes.ping()).map(drop)
     }
 
     pub fn backend(&self) -> BackendKind {

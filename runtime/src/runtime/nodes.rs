@@ -97,17 +97,23 @@ impl Runtime {
     }
 
     /// What a node that has gone had in its memory is not found here either.
-    pub async fn route_to_node(&self, node: NodeId) -> Route {
+    pub async fn route_to_node(&self, node: NodeId) -> Result<Route> {
         let Some(cluster) = self.sessions.cluster.as_ref().filter(|cluster| cluster.node() != node)
         else {
-            return Route::Here;
+            return Ok(Route::Here);
         };
-        cluster
-            .dial(node, Traffic::Http)
-            .await
-            .ok()
-            .flatten()
-            .map_or(Route::Here, |stream| Route::There(node, stream.into()))
+        let deadline = cluster.takeover_deadline();
+        loop {
+            match cluster.dial(node, Traffic::Http).await {
+                Ok(stream) => {
+                    return Ok(
+                        stream.map_or(Route::Here, |stream| Route::There(node, stream.into()))
+                    );
+                }
+                Err(error) if Instant::now() > deadline => return Err(error),
+                Err(_) => sleep(RETRY).await,
+            }
+        }
     }
 
     pub async fn until_gone(&self, node: NodeId) {

@@ -64,6 +64,9 @@ impl Runtime {
             return Err(Reason::InvalidParams
                 .because("name someone other than the session's owner, in up to 256 bytes"));
         }
+        if session.elsewhere.is_some() {
+            return Err(Error::session_has_moved());
+        }
         let _alone = acl.editing.lock().await;
         let mut grants = Vec::clone(&acl.grants.load());
         grants.retain(|grant| (&*grant.issuer, &*grant.subject) != (issuer, subject));
@@ -86,8 +89,7 @@ impl Runtime {
             .committer
             .commit(Change { grants: Some(grants.clone()), ..Change::of_line(line) }, true)
             .await?;
-        acl.grants.store(grants.into());
-        acl.changed.notify_waiters();
+        acl.replace(grants);
         session.run(Errand::Recheck, None).await
     }
 

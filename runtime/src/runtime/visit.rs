@@ -41,6 +41,7 @@ impl Runtime {
         if needed > Access::View {
             spec.check_writable()?;
         }
+        sandbox.until_leased().await;
         let reminded = sandbox.clone();
         let reminding = tokio::spawn(async move {
             loop {
@@ -81,6 +82,7 @@ impl Runtime {
         let sandbox = seen.sandbox.ok_or_else(|| {
             Reason::Unreachable.because("the session is asleep, so its server has stopped")
         })?;
+        sandbox.until_leased().await;
         Ok((sandbox.standby.dial(port).await?, sandbox))
     }
 }

@@ -102,6 +102,8 @@ impl User {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Ending {
     pub(crate) out_of_memory: bool,
+    /// The backend starts another shim on the same files.
+    pub(crate) comes_back: bool,
     /// What a client may be told of it.
     pub(crate) cause: Option<String>,
     /// The exit status, and what the shim or the backend printed.

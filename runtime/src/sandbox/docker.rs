@@ -245,7 +245,7 @@ impl Backend for Docker {
             .filters(&HashMap::from([("container", vec![&*name]), ("event", vec!["oom"])]));
         let out_of_memory =
             matches!(self.client.events(Some(kills.build())).next().await, Some(Ok(_)));
-        Ending { out_of_memory, cause: None, account }
+        Ending { out_of_memory, account, ..Ending::default() }
     }
 
     async fn remove(&self, id: SandboxId) -> Result<()> {

@@ -36,7 +36,7 @@ impl Sandbox {
         folder: Folder,
         held: impl Send + Sync + 'static,
     ) -> Self {
-        let occupancy = Arc::new(Occupancy::new(id, spec.name.clone(), all.limits.model_calls));
+        let occupancy = Arc::new(Occupancy::new(id, spec.name.clone(), all));
         let held = Some((folder.occupy().await, Box::new(held) as _));
         all.live.insert(id, (occupancy.clone(), folder.clone()));
         Self {

@@ -225,13 +225,29 @@ impl Sandboxes {
         stored: &Recovery,
     ) -> Result<Link> {
         let (mut link, shim) = self.link(sandbox, spec).await?;
+        // An agent that is ready has had input, so this shim has taken the place of one that died.
+        if shim.0 == 0 {
+            return Err(sandbox.ending().await.into_error());
+        }
         link.resume(stored, shim, timing(spec));
         Ok(link)
     }
 
     /// Ends the processes of one that has no link. It waits for errands while the new link is kept.
     pub(crate) async fn halt(&self, sandbox: &Sandbox, spec: &AgentSpec) -> Result<Link> {
-        self.link(sandbox, spec).await?.0.end(Down::Halt).await;
+        match self.link(sandbox, spec).await {
+            Ok((link, _)) => link.end(Down::Halt).await,
+            // Its files are still here, for another shim to save.
+            Err(_) if !self.are_remote() && sandbox.folder.workspace().exists() => {
+                while self.backend.ping().await.is_err() {
+                    tokio::time::sleep(timing(spec).heartbeat).await;
+                }
+                let plan = self.plan(spec, sandbox.occupancy.sandbox, &sandbox.folder);
+                self.backend.remove(plan.id).await?;
+                self.backend.start(&plan).await?;
+            }
+            Err(error) => return Err(error),
+        }
         let (mut link, (_, offset)) = self.link(sandbox, spec).await?;
         link.hold(offset, timing(spec))
             .await
@@ -245,7 +261,7 @@ impl Sandboxes {
         let arrival = tokio::select! {
             biased;
             arrival = timeout(2 * spec.lifecycle.heartbeat_timeout, sandbox.control.take()) => arrival.ok(),
-            ending = self.backend.wait(sandbox.occupancy.sandbox) => return Err(ending.into_error()),
+            ending @ Ending { comes_back: false, .. } = self.backend.wait(sandbox.occupancy.sandbox) => return Err(ending.into_error()),
         };
         match arrival.ok_or_else(|| failed("did not reach the gateway"))? {
             Arrival { stream, purpose: Purpose::Control { inputs, offset }, .. } => Ok((

@@ -5,6 +5,8 @@ use std::sync::{Arc, OnceLock};
 use tokio::net::UnixStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
+use super::Sandboxes;
+use crate::cluster::Cluster;
 use crate::id::SandboxId;
 use crate::link::errand::Standby;
 use crate::{Account, Error, Reason, Result, Tokens};
@@ -34,6 +36,7 @@ pub struct Occupancy {
     pub agent: String,
     pub(crate) standby: Standby,
     claim: OnceLock<Claim>,
+    cluster: Option<Arc<Cluster>>,
     model_calls: Arc<Semaphore>,
 }
 
@@ -43,13 +46,14 @@ pub(crate) struct Claim {
 }
 
 impl Occupancy {
-    pub(super) fn new(sandbox: SandboxId, agent: String, model_calls: usize) -> Self {
+    pub(super) fn new(sandbox: SandboxId, agent: String, all: &Sandboxes) -> Self {
         Self {
             sandbox,
             agent,
             standby: Standby::default(),
             claim: OnceLock::new(),
-            model_calls: Arc::new(Semaphore::new(model_calls)),
+            cluster: all.cluster.clone(),
+            model_calls: Arc::new(Semaphore::new(all.limits.model_calls)),
         }
     }
 
@@ -60,6 +64,13 @@ impl Occupancy {
     /// Whether it installs an agent, and so may reach the registry and nothing else.
     pub fn is_installer(&self) -> bool {
         self.agent == crate::install::JOB
+    }
+
+    /// Waits while another node may have taken its session. Nothing is done for it meanwhile.
+    pub async fn until_leased(&self) {
+        if let Some(cluster) = &self.cluster {
+            Box::pin(cluster.until_leased()).await;
+        }
     }
 
     /// A warm sandbox has none, so nothing leaves it and no secret is its.

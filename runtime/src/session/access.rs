@@ -25,7 +25,7 @@ pub enum Access {
 }
 
 /// A session is shared with this person, of its own tenant.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 pub struct Grant {
     pub issuer: Arc<str>,
     pub subject: Arc<str>,
@@ -54,6 +54,11 @@ impl Acl {
             editing: Default::default(),
             changed: Notify::new(),
         })
+    }
+
+    pub(crate) fn replace(&self, grants: Vec<Grant>) {
+        self.grants.store(grants.into());
+        self.changed.notify_waiters();
     }
 
     pub(crate) fn access(&self, caller: &Caller) -> Option<Access> {

@@ -51,9 +51,7 @@ pub(crate) struct Snapshot {
 
 impl Snapshot {
     pub(crate) fn spec(&self) -> Result<&Arc<AgentSpec>> {
-        self.spec
-            .as_ref()
-            .ok_or_else(|| Error::at_capacity("the session has moved to another node"))
+        self.spec.as_ref().ok_or_else(Error::session_has_moved)
     }
 }
 

@@ -44,7 +44,7 @@ async fn the_chart_runs_claude_in_a_pod_and_a_rolling_restart_under_20_turns_los
     let mounts = [("agent", &versions["agents"]["claude"]["folder"]), ("node", &versions["node"])];
     let claude = json!({
         "preset": "claude", "image": real::IMAGE, "npm": false, "warm": 0, "lifecycle": { "start_timeout": "80s" },
-        "base_url": Proxy::at(&services.address, &model.url).await.url, "env": { "PATH": "/opt/agent/bin:/opt/node/bin:$PATH" },
+        "base_url": Proxy::apart(services.address.clone(), model.url.clone()).await.url, "env": { "PATH": "/opt/agent/bin:/opt/node/bin:$PATH" },
         "mounts": mounts.map(|(name, folder)| json!({ "source": format!("/tools/{}", folder.as_str().unwrap()), "target": format!("/opt/{name}") })),
     });
     let scripted =
@@ -74,7 +74,8 @@ async fn the_chart_runs_claude_in_a_pod_and_a_rolling_restart_under_20_turns_los
     install.arg(acpgate_tests::repository().join("conf/helm/acpgate"));
     run_aside(install).await;
 
-    let (balancer, token) = (Proxy::at("127.0.0.1", "").await, node.token("acme", "ann", "1h"));
+    let (balancer, token) =
+        (Proxy::apart("127.0.0.1".into(), String::new()).await, node.token("acme", "ann", "1h"));
     let work = async {
         let ann = User::of(&balancer.url, "claude", &token);
         eventually("a gateway answers", async || ann.request("GET /readyz").send().await.is_ok())

@@ -195,8 +195,7 @@ async fn each_failure_of_a_pod_has_its_own_error_and_a_session_goes_on_from_its_
 
     let lost = async {
         let session = RestSession::create(&gateway, json!({})).await;
-        session.turn("remember blue\nwrite a saved").await;
-        services.until_saved(&session.id).await;
+        services.save_turn(&session, "remember blue\nwrite a saved").await;
         let pod = pod_of(&services, &session.id);
         let manifest = namespace.kubectl(&format!("get pod {pod} -o json"));
         for part in [
@@ -261,4 +260,39 @@ async fn an_agent_from_npm_is_installed_in_one_pod_and_delivered_to_the_next() {
             .await["text"],
         "built",
     );
+}
+
+#[tokio::test]
+async fn a_turn_outlives_its_link_and_files_outlive_their_container() {
+    let (namespace, services) = (Namespace::new(), Services::start().await);
+    let gateway = services
+        .node(&[&namespace.settings(), "lifecycle.heartbeat_timeout = '60s'"])
+        .start()
+        .await;
+    let (editor, id) = editor(&gateway.url, &gateway.token).await;
+    let pod = namespace
+        .kubectl(&format!("get pod {} -o jsonpath={{.metadata.uid}}", pod_of(&services, &id)));
+    stream_through(vec![(editor, id.clone())], async { kill_in(&pod, "acpgate\0porter") }).await;
+
+    let session = RestSession { user: User::with_token(&gateway, gateway.token.clone()), id };
+    let turn = session.must("POST /prompts", json!({ "text": "write a kept\nwait" })).await;
+    eventually("it has written", async || session.text("GET /files/a", "").await.contains("kept"))
+        .await;
+    kill_in(&pod, "/shim\0");
+    assert_eq!(session.until_rest(&turn).await["error"]["reason"], "agent_exited");
+    assert_eq!(session.turn("read a").await["text"], "kept");
+}
+
+/// Kills the process of that pod whose command line has `words`, as a lack of memory would.
+fn kill_in(pod_uid: &str, words: &str) {
+    let has = |pid: &i32, file, part| {
+        std::fs::read_to_string(format!("/proc/{pid}/{file}")).is_ok_and(|text| text.contains(part))
+    };
+    let mut pids = std::fs::read_dir("/proc")
+        .unwrap()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let pid =
+        pids.find(|pid| has(pid, "mountinfo", pod_uid) && has(pid, "cmdline", words)).unwrap();
+    rustix::process::kill_process(rustix::process::Pid::from_raw(pid).unwrap(), Signal::KILL)
+        .unwrap();
 }

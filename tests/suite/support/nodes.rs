@@ -24,7 +24,7 @@ impl Services {
         postgres.start(&[]).await;
         Self {
             postgres,
-            s3: Proxy::at(&address, &s3_server()).await,
+            s3: Proxy::apart(address.clone(), s3_server()).await,
             prefix: format!("{:x}", rand::random::<u64>()),
             address,
         }
@@ -83,13 +83,15 @@ impl Services {
         self.postgres.ask(&format!(r"SELECT {column} FROM leases WHERE session = '\x{session}'"))
     }
 
-    /// Waits until its snapshot has all that its turns have done.
-    pub(crate) async fn until_saved(&self, session: &str) {
-        let now = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis();
+    /// Runs a turn that changes files, and waits until the session's snapshot has them.
+    pub(crate) async fn save_turn(&self, session: &RestSession, script: &str) -> Value {
+        let began = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis();
+        let turn = session.turn(script).await;
         eventually("it is saved", async || {
-            self.lease(session, &format!("saved_at > {}", now - 400)) == "t"
+            self.lease(&session.id, &format!("saved_at > {began}")) == "t"
         })
         .await;
+        turn
     }
 }
 

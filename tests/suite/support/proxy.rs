@@ -1,9 +1,10 @@
 //! A load balancer of the test's own, whose connections can fail as real ones do.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use tokio::io::copy_bidirectional;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
 
 use super::{Gateway, eventually};
@@ -26,14 +27,22 @@ enum Order {
 
 impl Proxy {
     pub(crate) async fn before(gateway: &Gateway) -> Self {
-        Self::at("127.0.0.1", &gateway.url).await
+        Self::at("127.0.0.1".into(), gateway.url.clone()).await
     }
 
-    pub(crate) async fn at(address: &str, server: &str) -> Self {
+    /// One that goes on while the test's thread waits for a gateway to end.
+    pub(crate) async fn apart(address: String, server: String) -> Self {
+        static APART: LazyLock<Runtime> = LazyLock::new(|| {
+            Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap()
+        });
+        APART.spawn(Self::at(address, server)).await.unwrap()
+    }
+
+    async fn at(address: String, server: String) -> Self {
         let listener = TcpListener::bind((address, 0)).await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let proxy = Self { url, upstream: Arc::default(), orders: watch::Sender::new(Order::Cut) };
-        proxy.point_at_all([server.into()]);
+        proxy.point_at_all([server]);
         let Self { upstream, orders, .. } = proxy.clone();
         tokio::spawn(async move {
             while let Ok((mut near, _)) = listener.accept().await {

@@ -33,11 +33,11 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
   "database_url" (dict "env" "DATABASE_URL")
   "secret" (dict "env" "CLUSTER_SECRET")
   "snapshots" (required "snapshots is required, as in s3://bucket/prefix" .Values.snapshots)
-  "listen" "0.0.0.0:7070"
+  "listen" (print .Values.bindAddress ":7070")
   "advertise" (dict "env" "POD_IP") }}
 {{- /* data_dir lies below the emptyDir, which is root's: the gateway must own it to set its mode. */}}
 {{- $config := mustMergeOverwrite (deepCopy (.Values.config | default dict)) (dict
-  "listen" "0.0.0.0:8080"
+  "listen" (print .Values.bindAddress ":8080")
   "behind_tls_proxy" true
   "data_dir" "/data/gateway"
   "cluster" $cluster

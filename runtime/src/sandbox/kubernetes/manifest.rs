@@ -48,7 +48,7 @@ impl Pods {
             "workingDir": WORKSPACE,
             "volumeMounts": Value::from_iter(mounts.chain([json!({ "name": "tmp", "mountPath": "/tmp" })])),
             "resources": {
-                "requests": { "cpu": format!("{}m", (limits.cpus * 10.0).ceil()), "memory": (limits.memory.as_u64() / 4).to_string() },
+                "requests": { "cpu": format!("{}m", (limits.cpus * 10.0).ceil()), "memory": (limits.memory.as_u64() / 4).to_string(), "ephemeral-storage": (plan.disk.as_u64() / 10).to_string() },
                 "limits": { "cpu": format!("{}m", (limits.cpus * 1000.0).ceil()), "memory": limits.memory.as_u64().to_string() },
             },
             "securityContext": confined,
@@ -67,7 +67,8 @@ impl Pods {
                 "ownerReferences": [{ "apiVersion": "v1", "kind": "ConfigMap", "name": settings.owner, "uid": self.owner_uid, "controller": true }],
             },
             "spec": {
-                "restartPolicy": "Never",
+                // A lack of memory can kill the whole container. The next shim then saves its files.
+                "restartPolicy": "OnFailure",
                 "hostname": "sandbox",
                 "automountServiceAccountToken": false,
                 "enableServiceLinks": false,

@@ -17,7 +17,7 @@ use dashmap::DashMap;
 use futures_util::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use kube::api::{DeleteParams, ListParams, Patch, WatchEvent, WatchParams};
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client, Config, ResourceExt};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
@@ -31,6 +31,8 @@ use crate::settings::Mount;
 use crate::{Context, Reason, Result, SandboxId};
 
 const RETRY: Duration = Duration::from_secs(1);
+/// A watch that is quiet for this long is begun anew, and any other call fails.
+const SILENCE: Duration = Duration::from_secs(60);
 const NO_ANSWER: &str = "Kubernetes does not answer";
 
 #[derive(Clone)]
@@ -91,9 +93,10 @@ impl Kubernetes {
         let template = serde_json::from_value(settings.template.clone())
             .or_fail(Reason::AgentStartFailed, "pod_template is not part of a pod")?;
         rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
-        let client = Client::try_default()
-            .await
-            .or_fail(Reason::AgentStartFailed, "there are no credentials for Kubernetes")?;
+        let no_credentials = "there are no credentials for Kubernetes";
+        let mut config = Config::infer().await.or_fail(Reason::AgentStartFailed, no_credentials)?;
+        config.read_timeout = Some(SILENCE);
+        let client = Client::try_from(config).or_fail(Reason::AgentStartFailed, no_credentials)?;
         let namespace =
             settings.namespace.clone().unwrap_or_else(|| client.default_namespace().into());
         let owner =

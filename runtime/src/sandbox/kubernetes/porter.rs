@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::net::sockopt;
 use serde::{Deserialize, Serialize};
 use tokio::io::{
     AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader,
@@ -22,7 +21,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::io::SyncIoBridge;
 
-use crate::cluster::PodCredential;
+use crate::cluster::{PodCredential, watch_over};
 use crate::link::wire::{EGRESS_PORT, LINK_DIR, SOCKET_NAME};
 use crate::sandbox::blocking;
 
@@ -37,7 +36,6 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A policy drops packets, so silence for this long is what being cut off looks like. It allows for one lost packet.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(1500);
 const MAX_UNKNOWN: usize = 64;
-const SILENCE: Duration = Duration::from_secs(10);
 
 #[derive(Deserialize, Serialize)]
 pub(super) enum Call {
@@ -61,14 +59,6 @@ impl Call {
 /// The name in the volume of what is mounted at `target`.
 pub(super) fn place_of(target: &Path) -> String {
     target.display().to_string().replace('_', "__").replace('/', "_")
-}
-
-/// Lets the kernel find out that the other machine has gone.
-pub(super) fn watch_over(stream: &TcpStream) -> io::Result<()> {
-    stream.set_nodelay(true)?;
-    sockopt::set_socket_keepalive(stream, true)?;
-    sockopt::set_tcp_keepidle(stream, SILENCE)?;
-    Ok(sockopt::set_tcp_keepintvl(stream, SILENCE)?)
 }
 
 /// Writes these files and folders as an archive, under those names.
@@ -128,6 +118,10 @@ pub async fn run() -> io::Result<()> {
         opened: OnceCell::new(),
         has_opened: watch::Sender::new(false),
     });
+    // It has been restarted, in a pod that has its files.
+    if std::fs::remove_file(socket()).is_ok() {
+        porter.open().await?;
+    }
     let (listener, unknown, mut stop) = (
         listen(PORT).await?,
         Arc::new(Semaphore::new(MAX_UNKNOWN)),
@@ -155,7 +149,19 @@ async fn listen(port: u16) -> io::Result<TcpListener> {
     TcpListener::bind(&[SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)), (Ipv4Addr::UNSPECIFIED, port).into()][..]).await
 }
 
+fn socket() -> PathBuf {
+    Path::new(GOODS).join(place_of(Path::new(LINK_DIR))).join(SOCKET_NAME)
+}
+
 impl Porter {
+    async fn open(&self) -> io::Result<()> {
+        let open =
+            async || io::Result::Ok((UnixListener::bind(socket())?, listen(READY_PORT).await?));
+        self.opened.get_or_try_init(open).await?;
+        self.has_opened.send_replace(true);
+        Ok(())
+    }
+
     async fn serve(
         &self,
         mut stream: BufReader<tokio_rustls::server::TlsStream<TcpStream>>,
@@ -173,13 +179,7 @@ impl Porter {
             }
             Call::Deliver => {
                 stream = unpack(stream, GOODS.into()).await?;
-                let socket = Path::new(GOODS).join(place_of(Path::new(LINK_DIR))).join(SOCKET_NAME);
-                self.opened
-                    .get_or_try_init(async || {
-                        io::Result::Ok((UnixListener::bind(socket)?, listen(READY_PORT).await?))
-                    })
-                    .await?;
-                self.has_opened.send_replace(true);
+                self.open().await?;
                 stream.write_u8(1).await?;
             }
             Call::Collect(name) => {

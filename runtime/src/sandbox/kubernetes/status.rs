@@ -74,9 +74,10 @@ pub(super) fn ending(pod: Option<&Pod>) -> Option<Ending> {
         .iter()
         .flatten()
         .find(|condition| condition.type_ == "DisruptionTarget" && condition.status == "True");
-    let ended = containers(pod)
-        .find(|(name, ..)| *name == AGENT)
-        .and_then(|(.., state)| state.terminated.as_ref());
+    let agent =
+        status.container_statuses.iter().flatten().find(|container| container.name == AGENT);
+    let states = agent.into_iter().flat_map(|agent| [&agent.state, &agent.last_state]);
+    let ended = states.flatten().find_map(|state| state.terminated.as_ref());
     if let Some(message) =
         status.message.as_ref().filter(|_| status.phase.as_deref() == Some("Failed"))
     {
@@ -90,6 +91,7 @@ pub(super) fn ending(pod: Option<&Pod>) -> Option<Ending> {
     } else {
         ended.map(|ended| Ending {
             out_of_memory: ended.reason.as_deref() == Some("OOMKilled"),
+            comes_back: ended.exit_code != 0,
             cause: None,
             account: format!(
                 "exit code {} {}",

@@ -11,7 +11,7 @@ use tokio_rustls::client::TlsStream;
 
 use super::Pods;
 use super::porter::{self, Call, PORT, place_of};
-use crate::cluster::Identity;
+use crate::cluster::{Identity, watch_over};
 use crate::sandbox::backend::Plan;
 use crate::settings::Mount;
 use crate::{Context, Reason, Result, SandboxId};
@@ -28,7 +28,7 @@ impl Pods {
         let address = self.address(id).await?;
         let dialling = async {
             let stream = TcpStream::connect((address, PORT)).await?;
-            porter::watch_over(&stream)?;
+            watch_over(&stream)?;
             let mut stream =
                 self.identity.connector.connect(Identity::pod_name(id), stream).await?;
             call.write(&mut stream).await.map(|()| stream)

@@ -88,7 +88,10 @@ impl Driver {
                 Event::Prepared(*prepared)
             }
             Wake::Output(Ok(())) => return self.feed_output(),
-            Wake::Output(Err(error)) => Event::Gone(error),
+            Wake::Output(Err(error)) => match Box::pin(self.relink()).await {
+                Some(()) => return,
+                None => Event::Gone(error),
+            },
             Wake::Kept(kept) => return self.on_kept(*kept),
             Wake::Signal(Signal::Evict { spell })
                 if self.keeper.is_some() && self.machine.state() == State::Idle =>
@@ -198,7 +201,6 @@ impl Driver {
             "a session got an agent",
         );
         agent.link.budget = self.account.budget.clone();
-        self.agent =
-            Some(Box::new(Running { agent, signals, _place: place, metered: Instant::now() }));
+        self.agent = Some(Box::new(Running { agent, signals, place, metered: Instant::now() }));
     }
 }

@@ -15,6 +15,7 @@ use crate::agent::Agent;
 use crate::cluster::Lease;
 use crate::sandbox::Sandbox;
 use crate::session::Event;
+use crate::tenant::Place;
 use crate::{Reason, Result};
 
 /// A prompt that follows a turn at once is not worth a snapshot in between.
@@ -125,8 +126,9 @@ impl Driver {
         2 * self.all.limits.disk.as_u64()
     }
 
-    /// Ends the processes of a sandbox that has no link, and makes its last snapshot.
-    pub(super) async fn part_with(&mut self, sandbox: Result<Arc<Sandbox>>) {
+    /// Ends the processes of a sandbox that has no link, and makes its last snapshot. Until then
+    /// it keeps its `place` among the tenant's.
+    pub(super) async fn part_with(&mut self, sandbox: Result<Arc<Sandbox>>, place: Option<Place>) {
         let (all, spec, limit, session) =
             (self.all.clone(), self.spec.clone(), self.max_snapshot(), self.summary.id);
         let Some(keeper) = &mut self.keeper else { return };
@@ -146,6 +148,7 @@ impl Driver {
                 sleep(RETRY).await;
             };
             lease.hold(None).await?;
+            drop(place);
             link.kill().await;
             Ok(size)
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use serde_json::json;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::{Books, Driver, Keeper};
 use crate::agent::Agent;
@@ -181,8 +181,22 @@ impl Driver {
             ),
         };
         // It is removed as it is dropped, and keeps its folder from a new sandbox until then.
-        self.part_with(sandbox).await;
+        self.part_with(sandbox, None).await;
         event
+    }
+
+    /// The network can cut the link to a pod that is well. This goes on as the next owner would.
+    pub(super) async fn relink(&mut self) -> Option<()> {
+        let is_possible = self.all.sandboxes.are_remote() && self.machine.is_ready();
+        let agent = &self.agent.as_ref().filter(|_| is_possible)?.agent;
+        let (sandbox, link_offset) = (agent.sandbox.clone(), agent.link.offset());
+        let stored = self.all.store.recovery(self.summary.id).await.ok()??;
+        let patience = self.spec.lifecycle.heartbeat_timeout / 2;
+        let resuming = self.resume(&sandbox, Recovery { link_offset, ..stored });
+        let mut link = timeout(patience, resuming).await.ok()?.ok()?;
+        link.budget = self.account.budget.clone();
+        self.agent.as_mut()?.agent.link = link;
+        Some(())
     }
 
     async fn resume(&mut self, sandbox: &Sandbox, mut recovery: Recovery) -> Result<Link> {

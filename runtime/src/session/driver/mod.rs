@@ -87,7 +87,7 @@ pub(super) struct Driver {
 struct Running {
     agent: Agent,
     signals: mpsc::Receiver<Signal>,
-    _place: Option<Place>,
+    place: Option<Place>,
     /// Its time up to here is in the ledger.
     metered: Instant,
 }

@@ -92,10 +92,7 @@ impl Driver {
                     )
                 })?;
             }
-            let place = all.pool.admit_tenant(&tenant).await?;
-            if let Some(cluster) = &all.cluster {
-                tenant.check_active(cluster, 1).await?;
-            }
+            let place = all.pool.admit_tenant(&tenant, all.cluster.as_deref()).await?;
             Ok((all.pool.clone().acquire(spec, tenant.name.clone(), files).await?, place))
         }
     }
@@ -117,13 +114,13 @@ impl Driver {
 
     pub(super) async fn stop(&mut self) {
         (self.acquiring, self.preparing) = (None, None);
-        if let Some(running) = self.agent.take() {
+        if let Some(mut running) = self.agent.take() {
             tracing::info!(session = %self.summary.id, "a session's agent is stopped");
             if self.keeper.is_some() && self.machine.exists() {
                 self.all.pool.dismiss(&running.agent);
-                let sandbox = running.agent.sandbox.clone();
+                let (sandbox, place) = (running.agent.sandbox.clone(), running.place.take());
                 drop(running);
-                return self.part_with(Ok(sandbox)).await;
+                return self.part_with(Ok(sandbox), place).await;
             }
             self.give_up_files().await.ok();
             self.all.pool.release(running.agent).await;

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use wire::{Ask, Nudge, Tell, Wire};
 
@@ -28,6 +28,7 @@ type Inbox = mpsc::Receiver<Box<Command>>;
 
 struct Relay {
     session: SessionId,
+    acl: Arc<Acl>,
     /// A handle serves one caller.
     outbox: Option<Arc<Outbox>>,
     replies: HashMap<Ticket, Reply>,
@@ -44,10 +45,11 @@ pub(super) fn open(
     agent: &str,
 ) -> Handle {
     let (commands, inbox) = mpsc::channel(COMMANDS);
-    let mut handle = Handle::new(id, agent.into(), acl, commands);
+    let mut handle = Handle::new(id, agent.into(), acl.clone(), commands);
     handle.elsewhere = Some(node);
     let relay = Relay {
         session: id,
+        acl,
         outbox: None,
         replies: HashMap::new(),
         looks: VecDeque::new(),
@@ -171,6 +173,7 @@ impl Relay {
             (Tell::Done(outcome), _) => {
                 drop(self.errands.pop_front().map(|waiter| waiter.send(outcome)))
             }
+            (Tell::Grants(grants), _) => self.acl.replace(grants),
             (Tell::Expelled, Some(outbox)) => outbox.expel(self.session),
             (Tell::Erased, Some(outbox)) => outbox.forget(self.session),
             _ => {}
@@ -187,13 +190,17 @@ async fn connect(
     let cluster = all.cluster.as_ref().expect("only a cluster has relays");
     let deadline = cluster.takeover_deadline();
     loop {
-        if let Ok(Some(stream)) = cluster.dial(node, Traffic::Relay).await {
-            let mut wire = Wire::new(stream);
-            if wire.writer.send(&session, &[]).await.is_ok()
-                && matches!(wire.reader.receive().await, Ok((Tell::Welcome, _)))
-            {
-                return Ok((wire, node));
-            }
+        let greeting = async {
+            let mut wire = Wire::new(cluster.dial(node, Traffic::Relay).await.ok()??);
+            wire.writer.send(&session, &[]).await.ok()?;
+            matches!(wire.reader.receive().await, Ok((Tell::Welcome, _))).then_some(wire)
+        };
+        let welcomed = tokio::select! {
+            wire = timeout_at(deadline, greeting) => wire.ok().flatten(),
+            () = cluster.until_gone(node) => None,
+        };
+        if let Some(wire) = welcomed {
+            return Ok((wire, node));
         }
         if Instant::now() > deadline {
             return Err(Error::at_capacity("the node that has this session does not answer"));

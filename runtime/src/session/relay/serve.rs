@@ -120,8 +120,13 @@ impl Guest {
         writer: &mut Writer,
         mut answers: mpsc::Receiver<Option<(Tell, Vec<u8>)>>,
     ) -> io::Result<()> {
-        writer.send(&Tell::Welcome, &[]).await?;
+        let (acl, mut told) = (&self.session.acl, None);
+        writer.feed(&Tell::Welcome, &[]).await?;
         loop {
+            let (changed, grants) = (acl.changed.notified(), acl.grants.load_full());
+            if told.replace(grants.clone()).is_none_or(|told| !Arc::ptr_eq(&told, &grants)) {
+                writer.send(&Tell::Grants(grants.to_vec()), &[]).await?;
+            }
             let items = async {
                 let Some(outbox) = self.outbox.get() else { return std::future::pending().await };
                 outbox.take_items(self.session.id).await
@@ -136,6 +141,7 @@ impl Guest {
                     }
                     None => break,
                 },
+                () = changed => {}
                 Some(answer) = answers.recv() => {
                     if let Some((tell, body)) = answer {
                         writer.feed(&tell, &body).await?;

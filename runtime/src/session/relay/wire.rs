@@ -13,7 +13,7 @@ use tokio_util::codec::{FramedRead, FramedWrite, LengthDelimitedCodec};
 use crate::acp::{Frame, write};
 use crate::journal::{Head, Span};
 use crate::ledger::Line;
-use crate::session::{Errand, Request, Snapshot, Ticket};
+use crate::session::{Errand, Grant, Request, Snapshot, Ticket};
 use crate::{Bearer, NodeStream, Owner, Result};
 
 /// The relay first says which session it means.
@@ -53,6 +53,7 @@ pub(super) enum Tell {
     Response(Ticket),
     Seen(Option<Box<Snapshot>>),
     Done(Result<()>),
+    Grants(Vec<Grant>),
     Expelled,
     Erased,
 }

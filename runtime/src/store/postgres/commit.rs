@@ -1,5 +1,7 @@
 //! The statements that store a change.
 
+use std::collections::BTreeMap;
+
 use serde_json::json;
 
 use super::{Statement, sql};
@@ -126,7 +128,18 @@ fn add_line(
         "INSERT INTO ledger (book, at, tenant, issuer, subject, session, tokens, body) VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
         *book as u64, *at, *tenant, *issuer, *subject, *session, *tokens, *body,
     ));
-    if *tokens > 0 {
-        all.push(sql!("INSERT INTO spending VALUES ($1, $2, $3) ON CONFLICT (tenant, day) DO UPDATE SET tokens = spending.tokens + $3", *tenant, ledger::day_of(*at), *tokens));
+}
+
+/// Nodes share these rows, so each locks them in the same order.
+pub(super) fn spending<'a>(
+    lines: impl Iterator<Item = &'a Line>,
+) -> impl Iterator<Item = Statement> {
+    let mut sums = BTreeMap::<_, u64>::new();
+    for line in lines.filter(|line| line.tokens > 0) {
+        let sum = sums.entry((line.tenant.clone(), ledger::day_of(line.at))).or_default();
+        *sum = sum.saturating_add(line.tokens);
     }
+    sums.into_iter().map(|((tenant, day), tokens)| {
+        sql!("INSERT INTO spending VALUES ($1, $2, $3) ON CONFLICT (tenant, day) DO UPDATE SET tokens = spending.tokens + $3", tenant, day, tokens)
+    })
 }

@@ -17,6 +17,7 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::{AsyncMessage, Config, Row};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::Statement;
 use crate::id::NodeId;
@@ -114,34 +115,40 @@ impl Database {
     }
 
     pub(crate) async fn rows(&self, statement: Statement) -> Result<Rows> {
-        self.all(&[statement], Some(PATIENCE)).await.map(last)
+        self.all([statement].into(), Some(PATIENCE)).await.map(last)
     }
 
     /// The same, however long the database is away.
     pub(crate) async fn insist(&self, statement: Statement) -> Result<Rows> {
-        self.all(&[statement], None).await.map(last)
+        self.all([statement].into(), None).await.map(last)
     }
 
     pub(crate) async fn try_once(&self, statement: Statement) -> Result<Rows> {
-        self.all(&[statement], Some(Duration::ZERO)).await.map(last)
+        self.all([statement].into(), Some(Duration::ZERO)).await.map(last)
     }
 
-    pub(crate) async fn transaction(&self, statements: &[Statement]) -> Result<Vec<Rows>> {
-        self.all(statements, Some(PATIENCE)).await
+    pub(crate) async fn transaction(
+        &self,
+        statements: impl IntoIterator<Item = Statement>,
+    ) -> Result<Vec<Rows>> {
+        self.all(statements.into_iter().collect(), Some(PATIENCE)).await
     }
 
     /// Runs them as one transaction. For a node that has been removed, a fenced one never returns.
     pub(super) async fn all(
         &self,
-        statements: &[Statement],
+        statements: Arc<[Statement]>,
         patience: Option<Duration>,
     ) -> Result<Vec<Rows>> {
         let began = Instant::now();
         loop {
-            let error = match self.attempt(statements).await {
-                Ok(rows) => return Ok(rows),
-                Err(error) => error,
-            };
+            // In a task of its own, since a caller that is not polled must not keep a connection.
+            let attempt = tokio::spawn(Self::attempt(self.pool.clone(), statements.clone()));
+            let error =
+                match AbortOnDropHandle::new(attempt).await.unwrap_or(Err(PoolError::Closed)) {
+                    Ok(rows) => return Ok(rows),
+                    Err(error) => error,
+                };
             let code = if let PoolError::Backend(error) = &error { error.code() } else { None };
             match code {
                 Some(code) if code.code() == IS_COMMITTED => return Ok(Vec::new()),
@@ -172,11 +179,11 @@ impl Database {
     }
 
     /// All is sent at once, so a commit costs one round trip.
-    async fn attempt(&self, statements: &[Statement]) -> Result<Vec<Rows>, PoolError> {
-        let (client, mut prepared) = (self.pool.get().await?, Vec::new());
+    async fn attempt(pool: Pool, statements: Arc<[Statement]>) -> Result<Vec<Rows>, PoolError> {
+        let (client, mut prepared) = (pool.get().await?, Vec::new());
         let around = |text| (statements.len() > 1).then(|| Statement(text, Vec::new()));
         let (begin, commit) = (around("BEGIN"), around("COMMIT"));
-        for Statement(text, arguments) in begin.iter().chain(statements).chain(&commit) {
+        for Statement(text, arguments) in begin.iter().chain(&*statements).chain(&commit) {
             prepared.push((
                 client.prepare_cached(text).await?,
                 Vec::from_iter(arguments.iter().map(|argument| &**argument as _)),

@@ -40,14 +40,8 @@ impl Postgres {
     async fn fenced(&self, statements: Vec<Statement>) -> Result<()> {
         let (db, number) = &mut *self.writer.lock().await;
         *number += 1;
-        db.all(
-            &Vec::from_iter(
-                [sql!("SELECT fence($1, $2)", db.node, *number)].into_iter().chain(statements),
-            ),
-            None,
-        )
-        .await
-        .map(drop)
+        let fence = sql!("SELECT fence($1, $2)", db.node, *number);
+        db.all([fence].into_iter().chain(statements).collect(), None).await.map(drop)
     }
 
     async fn all<T>(
@@ -69,6 +63,7 @@ impl Store for Postgres {
                 .then(|| sql!(commit::SHARE_LEDGER)),
         );
         changes.iter().for_each(|change| commit::add(&mut all, change, self.max_log));
+        all.extend(commit::spending(changes.iter().flat_map(|change| &change.lines)));
         self.fenced(all).await?;
         for Delivery { tenant, .. } in changes
             .iter()
@@ -284,7 +279,7 @@ impl Store for Postgres {
             sql!("SELECT FROM tenants WHERE name = $1 AND sealed = $2", name.to_owned(), sealed);
         let is_replaced = self
             .db
-            .transaction(&[sql!(commit::SHARE_LEDGER), replace, check])
+            .transaction([sql!(commit::SHARE_LEDGER), replace, check])
             .await?
             .pop()
             .is_some_and(|rows| !rows.is_empty());
@@ -313,7 +308,7 @@ impl Store for Postgres {
         let LineQuery { book, tenant, issuer, subject, session, after, limit } = query;
         let settled = self
             .db
-            .transaction(&[
+            .transaction([
                 sql!(commit::HOLD_LEDGER),
                 sql!("SELECT coalesce(max(id), 0) AS id FROM ledger"),
             ])
@@ -374,9 +369,7 @@ impl Store for Postgres {
             self.db.node
         );
         self.db
-            .transaction(&Vec::from_iter(
-                [member].into_iter().chain(tables.map(|delete| sql!(delete, id))),
-            ))
+            .transaction([member].into_iter().chain(tables.map(|delete| sql!(delete, id))))
             .await
             .map(drop)
     }
