@@ -159,22 +159,23 @@ install_cluster_tools() {
     micromamba create -q -y -p "$CACHE/s3" -c conda-forge seaweedfs >&2
 }
 
-# start_services ADDRESS [WRAPPER...]: PostgreSQL and S3, until the script ends.
+# start_services ADDRESS PORT [WRAPPER...]: PostgreSQL, and S3 at the next port, until the script ends.
+# SeaweedFS names sockets in /tmp after its ports, so two must not share those, even on different networks.
 start_services() {
-    local address=$1 folder deadline=$((SECONDS + 90))
+    local address=$1 port=$2 folder deadline=$((SECONDS + 90))
     folder=$(mktemp -d)
     chmod 755 "$folder"
     at_exit "rm -rf $folder"
-    "${@:2}" "$ROOT/scripts/service" postgres "$folder/postgres" "$address" 15432 </dev/null &>"$folder/postgres.log" &
+    "${@:3}" "$ROOT/scripts/service" postgres "$folder/postgres" "$address" "$port" </dev/null &>"$folder/postgres.log" &
     at_exit "kill -QUIT $! && wait $!"
-    "${@:2}" "$ROOT/scripts/service" s3 "$folder/s3" "$address" 15433 </dev/null &>"$folder/s3.log" &
+    "${@:3}" "$ROOT/scripts/service" s3 "$folder/s3" "$address" $((port + 1)) </dev/null &>"$folder/s3.log" &
     # It would take 30 s to stop.
     at_exit "kill -KILL $! && wait $! 2>/dev/null"
     until [[ -e $folder/s3/ready ]] && grep -q 'ready to accept' "$folder/postgres.log"; do
         ((SECONDS < deadline)) || die "PostgreSQL or S3 did not start: $(tail "$folder"/*.log)"
         sleep 0.2
     done
-    export ACPGATE_TEST_POSTGRES=postgres://postgres@$address:15432 ACPGATE_TEST_S3=$address:15433
+    export ACPGATE_TEST_POSTGRES=postgres://postgres@$address:$port ACPGATE_TEST_S3=$address:$((port + 1))
 }
 
 # The test image, with this build of the gateway where conf/Dockerfile puts it, and the scripted agent.

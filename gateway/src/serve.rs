@@ -25,7 +25,7 @@ use crate::{egress, logging};
 /// How long each stage of a shutdown may take. What is left is cleared away by the next start.
 const STOP_STAGE: Duration = Duration::from_secs(5);
 
-/// The stage in which a node makes its sessions' last snapshots.
+/// The stage in which a node makes its sessions' last snapshots, after SIGINT. A drain waits for them.
 const SAVE_STAGE: Duration = Duration::from_secs(60);
 
 pub(crate) fn run(path: Option<PathBuf>) -> Result<()> {
@@ -107,12 +107,12 @@ async fn serve(config: Config, path: Option<PathBuf>) -> Result<()> {
         }
         // Once the port is free anyone can take it, and must then get no token.
         drop(listing);
-        timeout(
-            if config.cluster.is_some() { SAVE_STAGE } else { STOP_STAGE },
-            runtime.stop_sessions(stop),
-        )
-        .await
-        .ok();
+        let patience = match (&config.cluster, stop) {
+            (None, _) => STOP_STAGE,
+            (Some(_), Stop::EndAll) => SAVE_STAGE,
+            (Some(_), Stop::HandOver) => Duration::MAX,
+        };
+        timeout(patience, runtime.stop_sessions(stop)).await.ok();
     };
     tokio::select! {
         () = serving => {}

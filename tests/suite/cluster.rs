@@ -338,11 +338,14 @@ async fn a_snapshot_leaves_mounts_alone_and_survives_a_killed_container_and_an_o
 #[tokio::test]
 async fn a_tenants_idle_session_gives_way_once_it_is_saved() {
     let cluster =
-        Nodes::start(&["tenants.acme.max_active_sessions = 2\nlifecycle.reuse_grace = '1ms'"])
+        Nodes::start(&["tenants.acme.max_active_sessions = 2\nlifecycle.reuse_grace = '10ms'"])
             .await;
     let (first, _) = (cluster.session_at(0).await, cluster.session_at(1).await);
     first.turn("write a kept").await;
+    let pause = async || tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+    pause().await;
     cluster.session_at(0).await;
+    pause().await;
     assert_eq!(first.turn("read a").await["text"], "kept");
 }
 
@@ -359,7 +362,12 @@ async fn a_node_that_cannot_renew_its_lease_lets_no_model_call_out_until_it_can(
     );
     let gateway = services.node(&[&settings]).start().await;
     let session = RestSession::create(&gateway, json!({})).await;
-    let turn = session.must("POST /prompts", json!({ "text": "await go\ntime-model 1 100" })).await;
+    let turn = session
+        .must(
+            "POST /prompts",
+            json!({ "text": "await go\nmodel POST /v1/messages {\"model\":\"m\"}" }),
+        )
+        .await;
     services.postgres.stop();
     let http = gateway.endpoint("").http(Http1);
     eventually("it is not ready", async || {
