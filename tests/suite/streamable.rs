@@ -38,7 +38,11 @@ async fn a_connection_id_outlives_its_last_stream_by_the_reuse_grace() {
     tokio::time::sleep(Duration::from_secs(5)).await;
     drop(stream);
     assert_eq!(plain.post("session/list", json!({})).await, 202);
-    plain.stream(&[]).await.until("session/list").await;
+    // That answer may have gone to the old stream, before the gateway saw it close.
+    let mut stream = plain.stream(&[]).await;
+    assert_eq!(plain.post("session/list", json!({})).await, 202);
+    stream.until("session/list").await;
+    drop(stream);
 
     // Each try is a use, so the tries are further apart than the grace.
     eventually("the id is forgotten", async || {
