@@ -57,6 +57,8 @@ pub(crate) struct Events {
 
 impl Events {
     pub(crate) async fn next(&mut self) -> Value {
+        // Keepalives must not put it off.
+        let deadline = tokio::time::Instant::now() + acpgate_tests::PATIENCE;
         loop {
             while let Some((event, rest)) = self.text.split_once("\n\n") {
                 let field = |name| event.lines().find_map(|line| line.strip_prefix(name));
@@ -69,7 +71,7 @@ impl Events {
                     return message;
                 }
             }
-            let chunk = tokio::time::timeout(acpgate_tests::PATIENCE, self.response.chunk()).await;
+            let chunk = tokio::time::timeout_at(deadline, self.response.chunk()).await;
             self.text += str::from_utf8(&chunk.unwrap().unwrap().unwrap()).unwrap();
         }
     }
