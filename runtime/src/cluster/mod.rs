@@ -1,7 +1,7 @@
 //! Several gateways as one. PostgreSQL says which nodes there are and which owns each session, and an
 //! object store has the sessions' files.
 //!
-//! A node's leases last as long as its membership, so a session that is idle costs no write.
+//! A node's leases last as long as its membership, so one write renews them all.
 
 mod identity;
 mod lease;
