@@ -17,10 +17,10 @@ const SESSIONS: usize = 30;
 /// Long enough for the snapshots that follow a turn.
 const SETTLE: Duration = Duration::from_secs(3);
 
-pub(crate) async fn print_table(rounds: usize, settings: &str) -> Result<()> {
+pub(crate) async fn print_table(rounds: usize) -> Result<()> {
     let mut all = Vec::new();
     for _ in 0..rounds {
-        all.push(round(settings).await?);
+        all.push(round().await?);
     }
     println!("\n| In a cluster | |\n|---|--:|");
     for (at, (row, _)) in all[0].iter().enumerate() {
@@ -30,7 +30,7 @@ pub(crate) async fn print_table(rounds: usize, settings: &str) -> Result<()> {
     Ok(())
 }
 
-async fn round(settings: &str) -> Result<Figures> {
+async fn round() -> Result<Figures> {
     let mut postgres = Postgres::new("127.0.0.1");
     postgres.start(&[]).await;
     let snapshots = tempfile::tempdir()?;
@@ -44,7 +44,7 @@ async fn round(settings: &str) -> Result<Figures> {
         snapshots.path().display()
     );
     let start = async || {
-        let mut node = Installation::layered(&[&cluster, settings]);
+        let mut node = Installation::new(&cluster);
         node.env.push(("DATABASE_URL".into(), postgres.url()));
         node.start().await
     };
@@ -180,7 +180,7 @@ async fn failover(owner: &mut Gateway, other: &Gateway) -> Result<(&'static str,
     sleep(SETTLE).await;
     owner.end(Signal::KILL);
     let start = Instant::now();
-    // Containers die with their machine. Docker knows no pod, and says so.
+    // Containers die with their machine.
     let containers = owner.sandboxes().into_iter().map(|id| format!("acpgate-{id}"));
     Command::new("docker").args(["rm", "--force"]).args(containers).output()?;
 

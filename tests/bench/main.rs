@@ -30,9 +30,6 @@ struct Options {
     /// Run only these servers
     #[arg(long, value_delimiter = ',')]
     servers: Vec<Contender>,
-    /// TOML to lay over the configuration of the cluster's nodes, such as the Kubernetes backend
-    #[arg(long, default_value = "")]
-    node_settings: String,
     /// Be the official Rust server, on this port
     #[arg(long, hide = true)]
     official: Option<u16>,
@@ -88,7 +85,7 @@ async fn run(options: Options) -> Result<()> {
         workspace::print_table(options.rounds).await?;
     }
     if trials.contains(&Trial::Cluster) {
-        cluster::print_table(options.rounds, &options.node_settings).await?;
+        cluster::print_table(options.rounds).await?;
     }
     if trials.contains(&Trial::Real) {
         real::print_table(options.rounds).await?;
