@@ -104,26 +104,26 @@ impl Sandboxes {
 
     /// Stops each sandbox that is past its limit, or that grows while the disk is nearly full.
     pub(crate) async fn watch_disk_forever(&self) {
+        // The files of a pod are measured as they are saved.
+        if self.are_remote() {
+            return;
+        }
         let mut sizes = HashMap::new();
         loop {
             sleep(self.limits.disk_check).await;
             let before = std::mem::take(&mut sizes);
             let live: Vec<_> = self.live.iter().map(|entry| entry.value().clone()).collect();
-            for (occupancy, folder) in live
-                .iter()
-                .filter(|(occupancy, _)| occupancy.account().is_ok() && !self.are_remote())
+            for (occupancy, folder) in
+                live.iter().filter(|(occupancy, _)| occupancy.account().is_ok())
             {
                 let fault = match folder.size().await {
-                    Ok(size) if self.limits.check_disk(size).is_err() => {
-                        self.limits.check_disk(size).err()
-                    }
-                    Ok(size) => {
+                    Ok(size) => self.limits.check_disk(size).err().or_else(|| {
                         sizes.insert(occupancy.sandbox, size);
                         occupancy.signal(Signal::Measured(size));
                         self.check_reserve()
                             .err()
                             .filter(|_| size > before.get(&occupancy.sandbox).copied().unwrap_or(0))
-                    }
+                    }),
                     Err(error) if error.kind() == io::ErrorKind::QuotaExceeded => {
                         Some(too_deep(&error))
                     }

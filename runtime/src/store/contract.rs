@@ -32,6 +32,10 @@ erasing_removes_one_session_whole
 }
 pub(super) use suite;
 
+fn lines_of(book: Book) -> LineQuery {
+    LineQuery { book, tenant: None, issuer: None, subject: None, session: None, after: 0, limit: 9 }
+}
+
 fn owner(subject: &str) -> Owner {
     Owner { issuer: "iss".into(), tenant: "acme".into(), subject: subject.into() }
 }
@@ -274,15 +278,7 @@ pub(super) async fn the_ledger_pages_by_its_filters_and_outlives_sessions<S: Sto
     stored(&store, Change { lines: lines.clone(), ..Change::empty(kept) }).await;
     store.erase(erased).await.unwrap();
 
-    let all = LineQuery {
-        book: Book::Usage,
-        tenant: None,
-        issuer: None,
-        subject: None,
-        session: None,
-        after: 0,
-        limit: 9,
-    };
+    let all = lines_of(Book::Usage);
     let first = store.lines(LineQuery { limit: 1, ..all.clone() }).await.unwrap()[0].0;
     for (query, expected) in [
         (LineQuery { after: first, ..all.clone() }, &[2, 3][..]),
@@ -326,18 +322,7 @@ pub(super) async fn a_tenant_is_replaced_only_at_its_version_and_a_ticket_is_use
             is_taken
         );
     }
-    let (tenant, audit) = (
-        store.tenant("zeta", 0).await.unwrap(),
-        LineQuery {
-            book: Book::Audit,
-            tenant: None,
-            issuer: None,
-            subject: None,
-            session: None,
-            after: 0,
-            limit: 9,
-        },
-    );
+    let (tenant, audit) = (store.tenant("zeta", 0).await.unwrap(), lines_of(Book::Audit));
     assert_eq!(
         (tenant.sealed, tenant.version, store.lines(audit).await.unwrap().len()),
         (Some(vec![3]), 2, 2)
